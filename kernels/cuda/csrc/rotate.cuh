@@ -1,0 +1,64 @@
+// Rotates rows of Q or K by a Hadamard matrix and rounds them to INT8. The rotation leaves every score as it
+// was and spreads outlier channels over all the others.
+//
+// A warp takes 16 rows. Lane 4g + t holds rows g and g + 8, and of each the chunks t, t + 4, ...
+#pragma once
+#include "common.cuh"
+
+constexpr int LANE_CHUNKS = HEAD_DIM / 32, LANE_CHANNELS = HEAD_DIM / 4;
+
+struct LaneRow { Chunk chunk[LANE_CHUNKS]; };
+
+DEV LaneRow load_lane_row(const char* row) {
+  LaneRow loaded;
+  UNROLL for (int i = 0; i < LANE_CHUNKS; i++) loaded.chunk[i] = load_chunk(row, 4 * i + threadIdx.x % 4);
+  return loaded;
+}
+
+// Adds eight columns of (16 x 16 rows) x (16 x 16 matrix) to upper[0..1] and lower[0..1].
+DEV void multiply_16(float* upper, float* lower, const u32* upper_pairs, const u32* lower_pairs, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+      : "r"(upper_pairs[0]), "r"(lower_pairs[0]), "r"(upper_pairs[1]), "r"(lower_pairs[1]), "r"(b0), "r"(b1));
+}
+
+// x = (rows - centre) x signs x Hadamard, not normalised. The sign of channel c is (-1)^(c0 c1 + c3 c4 + c2 c5)
+// in c's bits; without it, an offset common to all channels would land in a single one.
+// The tensor cores mix bits 0, 1, 3 and 4 of the channel, and butterflies within a lane mix the rest.
+DEV void rotate(float (&x)[2][LANE_CHANNELS], const LaneRow (&rows)[2], const LaneRow* centre = nullptr) {
+  constexpr u32 ONES = BF16 ? 0x3F803F80 : 0x3C003C00, NEGATE_BOTH = 0x80008000, NEGATE_HIGH = 0x80000000;
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const u32 entries = ONES ^ ((__popc(2 * t & g) + (t == 3)) % 2 ? NEGATE_BOTH : 0) ^ (g % 2 ? NEGATE_HIGH : 0);
+  UNROLL for (int i = 0; i < LANE_CHANNELS; i += 2) {
+    const int chunk = i / 8, half = i / 4 % 2, column_half = i / 2 % 2;
+    const u32 b0 = entries ^ (half && chunk % 2 ? NEGATE_BOTH : 0);
+    const u32 b1 = b0 ^ NEGATE_HIGH ^ (column_half ? NEGATE_BOTH : 0);
+    x[0][i] = x[0][i + 1] = x[1][i] = x[1][i + 1] = 0;
+    multiply_16(x[0] + i, x[1] + i, rows[0].chunk[chunk].pair + 2 * half, rows[1].chunk[chunk].pair + 2 * half, b0, b1);
+    if (centre) {
+      const u32* pairs = centre->chunk[chunk].pair + 2 * half;
+      multiply_16(x[0] + i, x[1] + i, pairs, pairs, b0 ^ NEGATE_BOTH, b1 ^ NEGATE_BOTH);
+    }
+  }
+  UNROLL for (int r = 0; r < 2; r++)
+    UNROLL for (int bit = 4; bit < LANE_CHANNELS; bit *= 2)
+      UNROLL for (int i = 0; i < LANE_CHANNELS; i++)
+        if (!(i & bit)) {
+          const float a = x[r][i], b = x[r][i | bit];
+          x[r][i] = a + b, x[r][i | bit] = a - b;
+        }
+}
+
+// The INT8 step that fits this lane's values: never zero, and NaN unless they are all finite.
+DEV float int8_step(const float (&x)[LANE_CHANNELS]) {
+  float largest = 1e-30f;
+  UNROLL for (int i = 0; i < LANE_CHANNELS; i++) largest = max_or_nan(largest, fabsf(x[i]));
+  return fmaf(largest, 0.f, largest * (1.f / 127));
+}
+
+DEV u32 round_to_int8(const float* four, float inverse_step) {
+  u32 bits[4];
+  // Adding 1.5 x 2^23 leaves the rounded integer in the low bits.
+  UNROLL for (int i = 0; i < 4; i++) bits[i] = __float_as_uint(fmaf(four[i], inverse_step, 0x1.8p23f));
+  return pack_bytes(bits[0], bits[1], bits[2], bits[3]);
+}
