@@ -1,0 +1,16 @@
+"""What ComfyUI loads."""
+
+from __future__ import annotations
+
+from comfy_api.latest import ComfyExtension, io
+
+from . import status
+from .patch import AttentionPatch
+
+
+class AttentionPatchExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        status.add_route()
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [AttentionPatch]

@@ -1,0 +1,119 @@
+"""The Attention Patch node."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from comfy.patcher_extension import WrappersMP
+from comfy_api.latest import io
+
+from ..kernels.call import MODES, SKIPPED, check_choice, check_sparsity
+from . import status
+from .override import Override, Settings
+from .schedule import Schedule, parse_blocks
+
+OVERRIDE_SLOT = "optimized_attention_override"
+WRAPPER_KEY = "attention_patch"
+SKIPPED_OPTIONS = ("auto", *SKIPPED)
+
+
+class AttentionPatch(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        share = functools.partial(io.Float.Input, min=0.0, max=1.0, step=0.01, optional=True)
+        # Workflows store widgets by position: new inputs go last. Every machine lists every option.
+        inputs = [
+            io.Model.Input("model", tooltip="The model to speed up. Other branches from its loader stay unpatched."),
+            io.Combo.Input(
+                "mode",
+                options=list(MODES),
+                default="auto",
+                tooltip="auto: the fastest mode that skips nothing. dense: exact. sage2, sage2++, int8: 8-bit"
+                " arithmetic. sla: 8-bit and sparse, the fastest and the least exact.",
+            ),
+            io.Float.Input(
+                "sparsity",
+                default=0.8,
+                min=0.0,
+                max=0.98,
+                step=0.01,
+                display_mode=io.NumberDisplay.slider,
+                tooltip="sla only: the share of key blocks that is skipped.",
+            ),
+            share("sparse_start", default=0.2, tooltip="sla only: steps before this share of the schedule stay dense."),
+            share("sparse_end", default=1.0, tooltip="sla only: steps from this share of the schedule on stay dense."),
+            io.String.Input(
+                "dense_blocks",
+                default="",
+                optional=True,
+                tooltip="sla only: transformer blocks that stay dense, as in 0-2,39. -1 is the last.",
+            ),
+            io.Combo.Input(
+                "skipped",
+                options=list(SKIPPED_OPTIONS),
+                default="auto",
+                optional=True,
+                tooltip="sla only. summarize (and auto): a skipped block counts as its mean. drop: it is left out,"
+                " as LoRAs distilled on top-k attention expect.",
+            ),
+            io.Boolean.Input(
+                "regroup",
+                default=True,
+                optional=True,
+                tooltip="sla only: put similar tokens in one block. Not in this release, and the node says so.",
+            ),
+            io.Boolean.Input(
+                "strict",
+                default=False,
+                optional=True,
+                tooltip="Stop with an error when the mode's kernel cannot run, instead of falling back.",
+            ),
+        ]
+        return io.Schema(
+            node_id="AttentionPatch",
+            display_name="Attention Patch",
+            category="model/patch",
+            description="Runs the model's attention on faster kernels, and shows which ones really ran.",
+            inputs=inputs,
+            outputs=[io.Model.Output(tooltip="The patched model, for the sampler.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        mode: str = "auto",
+        sparsity: float = 0.8,
+        sparse_start: float = 0.2,
+        sparse_end: float = 1.0,
+        dense_blocks: str = "",
+        skipped: str = "auto",
+        regroup: bool = True,
+        strict: bool = False,
+    ) -> io.NodeOutput:
+        check_choice("mode", mode, MODES)
+        check_choice("skipped", skipped, SKIPPED_OPTIONS)
+        settings = Settings(mode, check_sparsity(sparsity), skipped.replace("auto", "summarize"), regroup, strict)
+        schedule = Schedule(sparse_start, sparse_end, parse_blocks(dense_blocks))
+
+        patched = model.clone()
+        options = patched.model_options.setdefault("transformer_options", {})
+        override = Override(settings, schedule, patched.get_model_object("model_sampling"), options.get(OVERRIDE_SLOT))
+        options[OVERRIDE_SLOT] = override
+        # Outside a queued prompt there is no node to draw on.
+        node_id = cls.hidden.unique_id if cls.hidden else None
+        patched.add_wrapper_with_key(
+            WrappersMP.OUTER_SAMPLE, WRAPPER_KEY, functools.partial(_sample, override, node_id)
+        )
+        return io.NodeOutput(patched)
+
+
+def _sample(override: Override, node_id: str | None, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    # Read now, because a shift node may come after this one.
+    override.begin(executor.class_obj.model_patcher.get_model_object("model_sampling"))
+    try:
+        return executor(*args, **kwargs)
+    finally:
+        status.publish(node_id, override.tally)

@@ -1,0 +1,106 @@
+"""The pack outside its checkout: from a wheel, from a git URL, and copied into a ComfyUI."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import copy_checkout
+
+from attention_patch.cli.install import FOLDER_NAME, MANIFEST
+from attention_patch.cli.main import main
+from tools import wan
+from tools.checkout import ROOT
+from tools.server import ComfyUI
+
+USE_THE_LIBRARY = """
+import sys, torch, attention_patch
+from attention_patch.kernels.cuda import variants
+assert variants.cubin(next(variants.all_variants()))
+attention_patch.attention(*torch.randn(3, 1, 2, 50, 64), mode="sage2", strict=True)
+print(attention_patch.__file__, attention_patch.last_run().kernel, "comfy" in sys.modules)
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def pip(verb, *arguments):
+    return run(sys.executable, "-m", "pip", verb, "--no-deps", "--no-build-isolation", "--no-index", *arguments)
+
+
+def from_wheel(source, site):
+    pip("wheel", "--wheel-dir", source / "dist", source)
+    pip("install", "--target", site, *(source / "dist").glob("comfyui_attention_patch-*-py3-none-any.whl"))
+
+
+def from_git(source, site):
+    run("git", "init", source)
+    run("git", "add", ".", cwd=source)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test", cwd=source)
+    pip("install", "--target", site, f"git+{source.as_uri()}")
+
+
+def files_under(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+
+@pytest.mark.parametrize("route", [from_wheel, from_git])
+def test_an_installed_copy_gives_the_library_and_the_nodes(route, tmp_path):
+    site, base = tmp_path / "site", tmp_path / "base"
+    route(copy_checkout(tmp_path / "source"), site)
+    for name in ("kernels", "nodes", "web", "workflows"):
+        assert files_under(site / "attention_patch" / name) == files_under(ROOT / name)
+    paths = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": paths, "ATTENTION_PATCH_BACKEND": "reference"}}
+    printed = run(sys.executable, "-c", USE_THE_LIBRARY, **outside)
+    assert printed.strip() == f"{site / 'attention_patch' / '__init__.py'} sage2 on reference False"
+
+    wan.furnish(base, wan.Size(dim=128, ffn=8, layers=1))
+    run(site / "bin" / "attention-patch", "install", base, **outside)
+    video = wan.Video(64, 64, 5, steps=1)
+    with ComfyUI(base) as comfyui:
+        patched = wan.sample(comfyui, wan.workflow(video, mode="sage2"))
+        plain = wan.sample(comfyui, wan.workflow(video))
+    assert patched.ran and all(row["reason"] for row in patched.ran)
+    if not torch.cuda.is_available():
+        assert patched.kernels == {"ComfyUI's attention"} and torch.equal(patched.latent, plain.latent)
+
+
+def test_the_requirements_cannot_replace_torch():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    assert [line for line in lines if "torch" in line and not line.startswith("#")] == ["torch"]
+
+
+@pytest.mark.parametrize("given", ["", "ComfyUI", "ComfyUI/custom_nodes"])
+def test_the_folders_that_people_give(tmp_path, given):
+    (tmp_path / "ComfyUI" / "custom_nodes").mkdir(parents=True)
+    assert main(["install", str(tmp_path / given)]) == 0
+    assert (tmp_path / "ComfyUI" / "custom_nodes" / FOLDER_NAME / "nodes" / "patch.py").is_file()
+
+
+def test_an_update_removes_its_own_old_files_and_no_others(tmp_path):
+    target = tmp_path / "custom_nodes" / FOLDER_NAME
+    (target / "web").mkdir(parents=True)
+    for name in ("web/old.js", "web/mine.js", "../outside.py"):
+        (target / name).write_text("text")
+    (target / MANIFEST).write_text("web/old.js\n../outside.py\n")
+    assert main(["install", str(tmp_path)]) == 0
+    assert [(target / name).exists() for name in ("web/old.js", "web/mine.js", "../outside.py")] == [False, True, True]
+
+
+def test_a_clone_is_never_overwritten(tmp_path, capsys):
+    (clone := tmp_path / "custom_nodes" / FOLDER_NAME).mkdir(parents=True)
+    (clone / "__init__.py").write_text("mine")
+    assert main(["install", str(tmp_path)]) == 1
+    assert str(clone) in capsys.readouterr().err and (clone / "__init__.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("name", "cause"), [("", "has no custom_nodes"), ("missing", "is not a folder")])
+def test_a_folder_that_is_no_comfyui(tmp_path, capsys, name, cause):
+    assert main(["install", str(tmp_path / name)]) == 1
+    assert cause in capsys.readouterr().err and not any(tmp_path.iterdir())

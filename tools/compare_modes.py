@@ -1,0 +1,71 @@
+"""Posts the Wan workflow once without the patch and once for each mode, and prints what ran and how it compares."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import fp64, wan
+from .checkout import import_as_attention_patch
+from .server import ComfyUI, WorkflowError
+
+PATCHES: dict[str, dict[str, Any]] = {
+    "dense": {"mode": "dense"},
+    "sage2": {"mode": "sage2"},
+    "sage2++": {"mode": "sage2++"},
+    "sla 0.9 drop": {"mode": "sla", "sparsity": 0.9, "skipped": "drop"},
+    "sla 0.9 summarize": {"mode": "sla", "sparsity": 0.9, "skipped": "summarize"},
+}
+
+
+def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched: bool = True) -> None:
+    """Fails unless each quantised mode ran on the bundled kernel or, without a GPU, on the reference."""
+    import_as_attention_patch()
+    from attention_patch.cli.install import install
+
+    on_gpu = torch.cuda.is_available()
+    backend = "wgmma" if on_gpu else "reference"
+    with tempfile.TemporaryDirectory() as folder:
+        base = Path(folder)
+        wan.furnish(base, size)
+        install(base)
+        with ComfyUI(base, None if on_gpu else backend, flags) as comfyui:
+            print(f"ComfyUI {comfyui.get('/system_stats')['system']['comfyui_version']} at {comfyui.url}", *flags)
+            print("Card:", comfyui.get("/attention_patch/status")["card"]["label"])
+            if not on_gpu:
+                print("No GPU: the reference back end simulates the kernels in torch. Its times say nothing of theirs.")
+            print(f"Wan with random weights: width {size.dim}, {size.layers} blocks, {video.tokens:,} tokens\n")
+            print(f"{'':19}{'s/step':>8}{'speed-up':>10}{'difference':>12}  kernels")
+            plain = wan.sample(comfyui, wan.workflow(video))
+            print(f"{'no patch':19}{plain.seconds_per_step:8.3f}{1:9.2f}x{'':12}  ComfyUI's attention", flush=True)
+            for name, patch in PATCHES.items() if patched else ():
+                run = wan.sample(comfyui, wan.workflow(video, **patch, sparse_start=0, regroup=False, strict=True))
+                speed, difference = (
+                    plain.seconds_per_step / run.seconds_per_step,
+                    fp64.error(run.latent, plain.latent.double()),
+                )
+                kernels = ", ".join(f"{row['kernel']} x {row['calls']}" for row in run.ran)
+                print(f"{name:19}{run.seconds_per_step:8.3f}{speed:9.2f}x{difference:12.5f}  {kernels}", flush=True)
+                if name != "dense" and f"{patch['mode']} on {backend}" not in run.kernels:
+                    raise SystemExit(f"{name} did not run on {backend}: {run.ran}")
+                if not run.latent.isfinite().all():
+                    raise SystemExit(f"{name} gave a result that is not finite.")
+    print("\nThe difference is norm(patched - plain) / norm(plain) of the final latents.")
+
+
+def main() -> None:
+    try:
+        if torch.cuda.is_available():
+            compare(wan.Size(dim=1024, ffn=2048, layers=4), wan.Video(832, 480, 81, steps=6))
+        else:
+            compare(wan.Size(dim=256, ffn=256, layers=2), wan.Video(320, 256, 17, steps=3))
+    except WorkflowError as error:
+        raise SystemExit(f"The demo failed: {error}") from None
+
+
+if __name__ == "__main__":
+    main()

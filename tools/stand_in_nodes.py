@@ -1,0 +1,67 @@
+"""A ComfyUI pack of its own, which lets the Wan workflow run without a text encoder or a VAE, and times it."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+from comfy.patcher_extension import WrappersMP
+from comfy_api.latest import ComfyExtension, io
+
+_step_ends: list[float] = []
+
+
+class RandomConditioning(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("RandomConditioning", inputs=[io.Int.Input("seed")], outputs=[io.Conditioning.Output()])
+
+    @classmethod
+    def execute(cls, seed: int) -> io.NodeOutput:
+        return io.NodeOutput([[torch.randn(1, 512, 4096, generator=torch.Generator().manual_seed(seed)), {}]])
+
+
+class TimeSteps(io.ComfyNode):
+    """`run` only keeps ComfyUI from answering out of its cache."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Model.Input("model"), io.String.Input("run")]
+        return io.Schema("TimeSteps", inputs=inputs, outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: Any, run: str) -> io.NodeOutput:
+        timed = model.clone()
+        timed.add_wrapper(WrappersMP.OUTER_SAMPLE, _time_steps)
+        return io.NodeOutput(timed)
+
+
+def _time_steps(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    def after_step(*_: object) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        _step_ends.append(time.perf_counter())
+
+    _step_ends.clear()
+    # The sampler's callback is the sixth argument.
+    return executor(*args[:5], after_step, *args[6:], **kwargs)
+
+
+class StepEnds(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("StepEnds", inputs=[io.Latent.Input("samples")], is_output_node=True)
+
+    @classmethod
+    def execute(cls, samples: Any) -> io.NodeOutput:
+        return io.NodeOutput(ui={"seconds": list(_step_ends)})
+
+
+class StandIns(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [RandomConditioning, TimeSteps, StepEnds]
+
+
+async def comfy_entrypoint() -> StandIns:
+    return StandIns()
