@@ -10,21 +10,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .kernels import KernelError, Run, attention, last_run
-
-__all__ = ["KernelError", "Run", "attention", "last_run"]
+    from .kernels import *  # noqa: F403
 
 WEB_DIRECTORY = "web"
+_OTHER_NAMES = ("KernelError", "Run", "last_run", "replace_sageattention")
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
+    # pytest and ComfyUI probe for names of their own, which must not import the library.
+    if name == "__all__" or name.startswith(("attention", "sageattn")) or name in _OTHER_NAMES:
         return getattr(importlib.import_module(".kernels", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__getattr__("__all__")})
 
 
 async def comfy_entrypoint() -> Any:

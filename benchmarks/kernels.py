@@ -16,11 +16,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from attention_patch import attention
 from tools import fp64
 
+from .peers import peers
+
 MAX_ERROR = 0.042
 MAX_SUMMARIZE_ERROR = 0.05
 SETTINGS: dict[str, dict[str, Any]] = {
     "sage2": {"mode": "sage2"},
     "sage2++": {"mode": "sage2++"},
+    "int8": {"mode": "int8"},
     "sla 0.9 drop": {"mode": "sla", "sparsity": 0.9, "skipped": "drop"},
     "sla 0.9 summarize": {"mode": "sla", "sparsity": 0.9, "skipped": "summarize"},
 }
@@ -64,6 +67,8 @@ def interleave(calls: dict[str, Callable[[], object]], rounds: int, round_ms: fl
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
+            # The card's clock follows its power draw with a lag, so one kernel's heat would slow the next.
+            milliseconds(call, repeats[name])
             times[name].append(milliseconds(call, repeats[name]))
     return times
 
@@ -80,14 +85,15 @@ def sampled_error(out: Tensor, q: Tensor, k: Tensor, v: Tensor, options: dict[st
     return fp64.error(out[-1:, heads][:, :, rows], exact)
 
 
-def measure(shape: Shape, rounds: int, round_ms: float) -> None:
+def measure(shape: Shape, settings: dict[str, dict[str, Any]], rounds: int, round_ms: float) -> None:
     batch, heads, queries, keys, head_dim = shape
     q, k, v = (
         torch.randn(batch, tokens, heads, head_dim, device="cuda", dtype=torch.bfloat16).transpose(1, 2)
         for tokens in (queries, keys, keys)
     )
     calls: dict[str, Callable[[], Any]] = {"cuDNN": functools.partial(cudnn, q, k, v)}
-    for name, options in SETTINGS.items():
+    calls |= {name: functools.partial(peer, q, k, v) for name, peer in peers().items()}
+    for name, options in settings.items():
         calls[name] = functools.partial(attention, q, k, v, regroup=False, strict=True, **options)
 
     errors, memory = {}, {}
@@ -101,16 +107,17 @@ def measure(shape: Shape, rounds: int, round_ms: float) -> None:
 
     times = interleave(calls, rounds, round_ms)
     print(f"\nbatch {batch}, {heads} heads, {queries} queries, {keys} keys, head_dim {head_dim}")
-    print(f"  {'':18}{'ms':>9}{'spread':>8}{'x cuDNN':>9}{'error':>8}{'memory':>8}")
+    print(f"  {'':20}{'ms':>9}{'spread':>8}{'x cuDNN':>9}{'error':>8}{'memory':>8}")
     for name, samples in times.items():
         median = statistics.median(samples)
         spread, speed = (max(samples) - min(samples)) / median, statistics.median(times["cuDNN"]) / median
-        print(f"  {name:18}{median:9.3f}{spread:8.1%}{speed:9.2f}{errors[name]:8.4f}{memory[name]:8.2f}", flush=True)
+        print(f"  {name:20}{median:9.3f}{spread:8.1%}{speed:9.2f}{errors[name]:8.4f}{memory[name]:8.2f}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, nargs="+", default=["headline"])
+    parser.add_argument("--modes", choices=SETTINGS, nargs="+", default=list(SETTINGS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--round-ms", type=float, default=150, help="how long each kernel runs in a round")
     arguments = parser.parse_args()
@@ -121,7 +128,7 @@ def main() -> None:
     print("Error is relative, against fp64. Memory is the peak beyond the output, in sizes of Q.")
     for suite in arguments.suite:
         for shape in SUITES[suite]:
-            measure(shape, arguments.rounds, arguments.round_ms)
+            measure(shape, {name: SETTINGS[name] for name in arguments.modes}, arguments.rounds, arguments.round_ms)
 
 
 if __name__ == "__main__":

@@ -1,32 +1,16 @@
-"""The library's entry point: describe the call, plan it, run it, record what ran."""
+"""The library's entry points."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import blockwise, exact, reference
-from .call import Call, check_choice, describe
-from .cards import card_of
-from .cuda import wgmma
-from .errors import KernelError
-from .plan import BACKENDS, Plan, Refusal, plan
-from .record import Run, record
-
-BACKEND_VARIABLE = "ATTENTION_PATCH_BACKEND"
-
-
-@dataclass(frozen=True)
-class Result:
-    out: Tensor
-    """(batch, heads, tokens, head_dim), whatever the caller's layout."""
-    lse: Tensor | None
-    run: Run
+from . import compiled
+from .describe import describe, describe_varlen
+from .dispatch import dispatch
 
 
 def attention(
@@ -57,64 +41,56 @@ def attention(
     Where the mode has no kernel, or would be no faster, exact attention runs and `last_run()` says why.
     With `strict`, the mode's kernel runs or KernelError names the cause.
     """
-    call = describe(
-        q,
-        k,
-        v,
-        mode=mode,
-        layout=layout,
-        scale=scale,
-        causal=causal,
-        mask=mask,
-        block_mask=block_mask,
-        block_size=block_size,
-        sparsity=sparsity,
-        skipped=skipped,
-        regroup=regroup,
-        keep=keep,
-        return_lse=return_lse,
-        strict=strict,
-    )
-    result = attempt(call)
-    if isinstance(result, Refusal):
-        result = _execute(call, Plan("dense", reason=result.reason))
-    record(result.run)
-    out = result.out.transpose(1, 2) if layout == "NHD" else result.out
-    return (out, result.lse) if return_lse else out
-
-
-def attempt(call: Call) -> Result | Refusal:
-    """Runs the call's plan. A refusal leaves the choice of fallback to the caller."""
-    chosen = plan(call, card_of(call.q.device), forced_backend())
-    if isinstance(chosen, Plan):
-        try:
-            return _execute(call, chosen)
-        except (KernelError, torch.cuda.OutOfMemoryError) as error:
-            if call.strict or chosen.backend is None:
-                raise
-            return Refusal(
-                str(error) if isinstance(error, KernelError) else "out of memory for the kernel's scratch space"
-            )
-    if call.strict and call.mode != "auto":
-        raise KernelError(f"mode {call.mode} cannot run with strict on: {chosen.reason}")
-    return chosen
-
-
-def forced_backend() -> str | None:
-    name = os.environ.get(BACKEND_VARIABLE, "").strip().lower()
-    if name:
-        check_choice(BACKEND_VARIABLE, name, BACKENDS)
-    return name or None
-
-
-def _execute(call: Call, chosen: Plan) -> Result:
-    lse, backend = None, chosen.backend
-    if backend == "wgmma":
-        out = wgmma.attend(call, chosen.mode)
-    elif backend is None:
-        out, lse, backend = exact.attend(call)
-    elif chosen.mode == "dense":
-        out, lse = blockwise.attend(call)
+    options: dict[str, Any] = {
+        "mode": mode,
+        "layout": layout,
+        "scale": scale,
+        "causal": causal,
+        "mask": mask,
+        "block_mask": block_mask,
+        "block_size": block_size,
+        "sparsity": sparsity,
+        "skipped": skipped,
+        "regroup": regroup,
+        "keep": keep,
+        "return_lse": return_lse,
+        "strict": strict,
+    }
+    if torch.compiler.is_compiling():
+        out, lse = compiled.attention(q, k, v, **options)
     else:
-        out = reference.attend(call, chosen.mode)
-    return Result(out, lse, Run(call.mode, chosen.mode, backend, chosen.reason))
+        out, lse, _ = dispatch(describe(q, k, v, **options))
+    out = out.transpose(1, 2) if layout == "NHD" else out
+    return (out, lse) if return_lse else out
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    mode: str = "auto",
+    scale: float | None = None,
+    causal: bool = False,
+    return_lse: bool = False,
+    strict: bool = False,
+) -> Any:
+    """`attention()` on sequences of different lengths that lie end to end, as (total tokens, heads, head_dim).
+
+    Sequence i has the tokens from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. `lse` is (heads, total tokens).
+    """
+    options: dict[str, Any] = {
+        "mode": mode,
+        "scale": scale,
+        "causal": causal,
+        "return_lse": return_lse,
+        "strict": strict,
+    }
+    if torch.compiler.is_compiling():
+        out, lse = compiled.attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    else:
+        out, lse, _ = dispatch(describe_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options))
+    out = out[0].transpose(0, 1)
+    return (out, lse[0]) if return_lse and lse is not None else out

@@ -1,26 +1,41 @@
-"""Checks a call's arguments and describes it in one form for every back end."""
+"""A call, in the one form that every back end takes."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-import numbers
-import operator
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from .errors import KernelError
+
 MODES = ("auto", "dense", "sage2", "sage2++", "int8", "sla")
-LAYOUTS = ("HND", "NHD")
 SKIPPED = ("summarize", "drop")
-DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 TILE = 128
 """Keys per tile, and queries per route."""
 
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Sequences of different lengths that lie end to end along the tokens of a batch of one."""
+
+    query_starts: Tensor
+    key_starts: Tensor
+    """Both int32, on q's device, with one entry more than there are sequences."""
+    bounds: tuple[list[int], list[int]] | None
+    """The same on the host. None while a CUDA graph is captured, when they cannot be read."""
+
+    @property
+    def count(self) -> int:
+        return len(self.query_starts) - 1
 
 
 @dataclass(frozen=True)
@@ -42,171 +57,75 @@ class Call:
     keep: tuple[tuple[int, int], ...]
     return_lse: bool
     strict: bool
+    sequences: Sequences | None = None
+
+    @property
+    def needs_gradients(self) -> bool:
+        return needs_gradients(self.q, self.k, self.v, self.mask)
+
+    @functools.cached_property
+    def is_sparse(self) -> bool:
+        return self.kept_tiles < self.key_tiles
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether each block of queries has its own list of key tiles."""
+        return self.is_sparse or self.block_mask is not None
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether, routes apart, some query does not see some key."""
+        return self.causal or self.mask is not None or self.sequences is not None
+
+    @functools.cached_property
+    def width(self) -> int:
+        """The head_dim that the kernels pad to."""
+        return 64 if self.q.shape[3] <= 64 else 128
 
     @property
     def is_empty(self) -> bool:
         return 0 in (self.q.numel(), self.k.numel(), self.v.numel())
 
-    @property
+    @functools.cached_property
     def key_tiles(self) -> int:
         return ceil_div(self.k.shape[2], TILE)
 
-    @property
+    @functools.cached_property
     def kept_tiles(self) -> int:
         """The key tiles that each query block attends to exactly."""
         if self.mode != "sla":
             return self.key_tiles
         return max(1, math.floor((1 - self.sparsity) * self.key_tiles + 1e-6))
 
-    @property
+    @functools.cached_property
     def summary_tiles(self) -> int:
         """The tiles of summaries, in which each key tile is one token."""
-        summarize = self.skipped == "summarize" and self.kept_tiles < self.key_tiles
+        summarize = self.skipped == "summarize" and self.is_sparse
         return ceil_div(self.key_tiles, TILE) if summarize else 0
 
     def new_output(self) -> Tensor:
-        """Uninitialised, with heads and tokens in the same order in memory as q's."""
-        batch, heads, queries, _ = self.q.shape
-        if self.q.stride(1) < self.q.stride(2):
-            return self.q.new_empty(batch, queries, heads, self.v.shape[3]).transpose(1, 2)
-        return self.q.new_empty(batch, heads, queries, self.v.shape[3])
+        return new_output(self.q, self.v)
+
+    def new_lse(self) -> Tensor:
+        return self.q.new_empty(self.q.shape[:3], dtype=torch.float32)
+
+    def each_sequence(self) -> Iterator[tuple[slice, Call]]:
+        """Each of `sequences` as a call of its own, with its rows of the output."""
+        if self.sequences is None or self.sequences.bounds is None:
+            raise KernelError("while a CUDA graph is captured, only a quantised kernel can follow cu_seqlens")
+        for queries, keys in zip(*map(itertools.pairwise, self.sequences.bounds), strict=True):
+            rows, columns = slice(*queries), slice(*keys)
+            q, k, v = self.q[:, :, rows], self.k[:, :, columns], self.v[:, :, columns]
+            yield rows, replace(self, q=q, k=k, v=v, sequences=None)
 
 
-def describe(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    mode: str = "auto",
-    layout: str = "HND",
-    scale: float | None = None,
-    causal: bool = False,
-    mask: Tensor | None = None,
-    block_mask: Tensor | None = None,
-    block_size: Sequence[int] = (TILE, TILE),
-    sparsity: float = 0.8,
-    skipped: str = "summarize",
-    regroup: bool = True,
-    keep: Iterable[Sequence[int]] = (),
-    return_lse: bool = False,
-    strict: bool = False,
-) -> Call:
-    """Takes `attention()`'s arguments. Raises TypeError or ValueError, naming the one that is wrong."""
-    check_choice("mode", mode, MODES)
-    check_choice("layout", layout, LAYOUTS)
-    check_choice("skipped", skipped, SKIPPED)
-    _check_tensors(q, k, v)
-    if layout == "NHD":
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    _check_shapes(q, k, v, layout)
-    batch, heads, queries, head_dim = q.shape
-    keys = k.shape[2]
-    rows, columns = _block_size(block_size)
-    if mask is not None:
-        mask = _mask("mask", mask, q, (batch, heads, queries, keys))
-        if mask.dtype != torch.bool and not mask.is_floating_point():
-            raise TypeError(f"mask must be boolean or floating point, not {mask.dtype}")
-    if block_mask is not None:
-        blocks = (batch, heads, ceil_div(queries, rows), ceil_div(keys, columns))
-        block_mask = _mask("block_mask", block_mask, q, blocks)
-        if block_mask.is_floating_point():
-            raise TypeError(f"block_mask must be boolean or integer, not {block_mask.dtype}")
-    return Call(
-        q,
-        k,
-        v,
-        mode=mode,
-        scale=max(head_dim, 1) ** -0.5 if scale is None else _finite("scale", scale),
-        causal=bool(causal),
-        mask=mask,
-        block_mask=block_mask,
-        block_size=(rows, columns),
-        sparsity=check_sparsity(sparsity),
-        skipped=skipped,
-        regroup=bool(regroup),
-        keep=_keep(keep, keys),
-        return_lse=bool(return_lse),
-        strict=bool(strict),
-    )
+def new_output(q: Tensor, v: Tensor) -> Tensor:
+    """Uninitialised, with heads and tokens in the same order in memory as q's."""
+    batch, heads, queries, _ = q.shape
+    if q.stride(1) < q.stride(2):
+        return q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2)
+    return q.new_empty(batch, heads, queries, v.shape[3])
 
 
-def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-
-
-def check_sparsity(sparsity: float) -> float:
-    if not 0 <= _finite("sparsity", sparsity) < 1:
-        raise ValueError(f"sparsity is the share of key blocks skipped, at least 0 and under 1; got {sparsity}")
-    return float(sparsity)
-
-
-def _finite(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite; got {value}")
-    return float(value)
-
-
-def _check_tensor(name: str, tensor: Tensor, q: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-    if tensor.device != q.device:
-        raise ValueError(f"{name} is on device {tensor.device}, but q is on {q.device}")
-
-
-def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        _check_tensor(name, tensor, q)
-        if tensor.ndim != 4:
-            raise ValueError(f"{name} must have 4 dimensions; its shape is {tuple(tensor.shape)}")
-        if tensor.dtype not in DTYPES:
-            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be float16, bfloat16, float32 or float64")
-        if tensor.dtype != q.dtype:
-            raise ValueError(f"{name} has dtype {tensor.dtype}, but q has {q.dtype}")
-
-
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
-    axes = ("batch size", "head count", "token count", "head_dim")
-    for name, tensor, other_name, other, shared in (("k", k, "q", q, (0, 3)), ("v", v, "k", k, (0, 1, 2))):
-        for axis in shared:
-            if tensor.shape[axis] != other.shape[axis]:
-                raise ValueError(
-                    f"{name} has {axes[axis]} {tensor.shape[axis]}, but {other_name} has {other.shape[axis]}"
-                    f" (shapes read as layout {layout})"
-                )
-    heads, key_heads = q.shape[1], k.shape[1]
-    if heads != key_heads and (key_heads == 0 or heads % key_heads):
-        raise ValueError(
-            f"k has head count {key_heads}, which does not divide q's {heads} (shapes read as layout {layout})"
-        )
-
-
-def _mask(name: str, mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor:
-    _check_tensor(name, mask, q)
-    padded = (1,) * (4 - mask.ndim) + tuple(mask.shape)
-    if mask.ndim > 4 or any(size not in (1, full) for size, full in zip(padded, shape, strict=True)):
-        raise ValueError(f"{name} has shape {tuple(mask.shape)}, which does not broadcast to {shape}")
-    return mask.reshape(padded)
-
-
-def _block_size(block_size: Sequence[int]) -> tuple[int, int]:
-    try:
-        rows, columns = map(operator.index, block_size)
-    except (TypeError, ValueError):
-        raise TypeError(f"block_size must be two integers, queries and keys; got {block_size!r}") from None
-    if min(rows, columns) < 1:
-        raise ValueError(f"block_size must be positive; got {block_size!r}")
-    return rows, columns
-
-
-def _keep(keep: Iterable[Sequence[int]], keys: int) -> tuple[tuple[int, int], ...]:
-    try:
-        ranges = tuple((operator.index(start), operator.index(stop)) for start, stop in keep)
-    except (TypeError, ValueError):
-        raise TypeError(f"keep must list (start, stop) pairs of integers; got {keep!r}") from None
-    for start, stop in ranges:
-        if not 0 <= start <= stop <= keys:
-            raise ValueError(f"keep has the range ({start}, {stop}), which is not within the {keys} keys")
-    return ranges
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

@@ -1,35 +1,68 @@
-"""Which card a device is, and what runs on it."""
+"""The table of cards: the kernels that each has, and roughly how fast they are. A new card is a new row."""
 
 from __future__ import annotations
 
+import enum
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+
+
+class PV(enum.Enum):
+    """How weights times values is computed. Queries times keys is always INT8. In the order of csrc/tile.cuh."""
+
+    FP8 = "FP8"
+    FP8_HALF = "FP8 with an fp16 accumulator"
+    INT8 = "INT8"
+    FP16 = "FP16"
+
+
+ARITHMETIC = {"sage2": (PV.FP8, PV.FP16), "sage2++": (PV.FP8_HALF,), "int8": (PV.INT8,)}
+"""A mode runs the first of these that the card has. `auto` and `sla` run the fastest mode."""
+
+
+Kernels = dict[str, dict[PV, float]]
+"""By back end, in order of preference: each kernel's speed, alone, as a multiple of exact attention's."""
 
 
 @dataclass(frozen=True)
 class Architecture:
     family: str
-    backend: str | None = None
-    """The bundled back end for the quantised modes."""
+    kernels: Kernels = field(default_factory=dict)
+    dense_tflops: float = 0
+    """Exact attention, per multiprocessor."""
+    gigabytes_per_second: float = 0
+    """Per multiprocessor."""
+    shared_kilobytes: int = 0
+    oldest_nvrtc: tuple[int, int] = (12, 1)
     prefers_cudnn: bool = False
     """Whether cuDNN is tried before FlashAttention for exact attention."""
 
 
-UNKNOWN = Architecture("none")
-ARCHITECTURES = {
-    80: Architecture("Ampere"),
-    86: Architecture("Ampere"),
-    87: Architecture("Ampere"),
-    89: Architecture("Ada"),
-    90: Architecture("Hopper", backend="wgmma", prefers_cudnn=True),
-    100: Architecture("Blackwell", prefers_cudnn=True),
-    103: Architecture("Blackwell", prefers_cudnn=True),
-    110: Architecture("Blackwell"),
-    120: Architecture("Blackwell"),
-    121: Architecture("Blackwell"),
+# The H100's speeds are measured, but for mma's FP8_HALF and FP16.
+# The others are estimates from the cards' tensor-core and memory rates.
+_A100: Kernels = {"mma": {PV.FP16: 1.1, PV.INT8: 1.3}, "triton": {PV.FP16: 0.8}}
+_RTX_30: Kernels = {"mma": {PV.FP16: 1.4, PV.INT8: 2.4}, "triton": {PV.FP16: 1.1}}
+_RTX_40: Kernels = {"mma": {PV.FP8: 2.0, PV.FP8_HALF: 2.4, PV.INT8: 2.3, PV.FP16: 1.4}, "triton": {PV.FP16: 1.1}}
+_RTX_50: Kernels = {"mma": {PV.FP8: 2.0, PV.FP8_HALF: 2.4, PV.INT8: 2.3}, "triton": {PV.FP16: 1.1}}
+_H100: Kernels = {
+    "wgmma": {PV.FP8: 1.95, PV.FP8_HALF: 1.9, PV.INT8: 1.3},
+    "mma": {PV.FP8: 0.5, PV.FP8_HALF: 0.5, PV.INT8: 0.9, PV.FP16: 0.5},
+    "triton": {PV.FP16: 0.5},
 }
+_B200: Kernels = {"mma": {PV.FP16: 0.35, PV.INT8: 0.45}, "triton": {PV.FP16: 0.25}}
+ARCHITECTURES = {
+    80: Architecture("Ampere", _A100, 1.85, 13, 163),
+    86: Architecture("Ampere", _RTX_30, 0.8, 9, 99),
+    89: Architecture("Ada", _RTX_40, 1.25, 6, 99),
+    90: Architecture("Hopper", _H100, 4.9, 18, 227, prefers_cudnn=True),
+    100: Architecture("Blackwell", _B200, 8.8, 40, 227, (12, 8), prefers_cudnn=True),
+    120: Architecture("Blackwell", _RTX_50, 1.2, 8, 99, (12, 8)),
+}
+UNKNOWN = Architecture("none")
+OLDEST_NVRTC = {("mma", PV.FP8): (12, 4), ("mma", PV.FP8_HALF): (12, 8), ("wgmma", PV.INT8): (12, 4)}
+"""For the instructions that came later than their card."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +73,14 @@ class Card:
     multiprocessors: int = 0
 
     @property
+    def table_sm(self) -> int:
+        """The row that serves this card. A cubin runs on every later card of its major version, as sm120's on sm121."""
+        sm = self.sm or 0
+        return max((row for row in ARCHITECTURES if row // 10 == sm // 10 and row <= sm), default=0)
+
+    @property
     def architecture(self) -> Architecture:
-        return ARCHITECTURES.get(self.sm or 0, UNKNOWN)
+        return ARCHITECTURES.get(self.table_sm, UNKNOWN)
 
     @property
     def family(self) -> str:

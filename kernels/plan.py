@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from .call import TILE, Call
-from .cards import Card
+from .cards import ARITHMETIC, OLDEST_NVRTC, PV
+from .cost import beats_dense
+from .machine import Machine
 
-BACKENDS = ("wgmma", "mma", "triton", "reference")
-MAX_SPARSE_KEYS = 49_152 * TILE
+MAX_SPARSE_KEYS = 23_552 * TILE
 """The router ranks one query block's key tiles in shared memory."""
+REFERENCE_KERNELS = {PV.FP8: 3.0, PV.FP8_HALF: 2.0, PV.INT8: 1.0}
+"""It simulates Hopper's, and these numbers only rank them."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Plan:
     mode: str
     backend: str | None = None
     """None means exact attention on torch's own kernels."""
+    pv: PV | None = None
     reason: str | None = None
     """How and why the plan differs from what was requested."""
 
@@ -30,70 +34,91 @@ class Refusal:
     reason: str
 
 
-def plan(call: Call, card: Card, forced_backend: str | None = None) -> Plan | Refusal:
+def plan(call: Call, machine: Machine) -> Plan | Refusal:
+    forced, card = machine.forced_backend, machine.card
     if call.mode == "dense" or call.is_empty:
-        return Plan("dense", "reference" if forced_backend == "reference" else None)
-    mode = "sage2" if call.mode == "auto" else call.mode
-    backend = forced_backend or card.architecture.backend
-    if backend is None:
-        return Refusal(f"this release has no {call.mode.replace('auto', 'quantised')} kernel for {_named(card)}")
-    if reason := _backend_limit(call, card, backend) or _call_limit(call):
+        return Plan("dense", "reference" if forced == "reference" else None)
+    backends = [forced] if forced else list(card.architecture.kernels)
+    if not backends:
+        return Refusal(f"the kernels need an NVIDIA card from Ampere on, not {card.name}")
+    if reason := _call_limit(call, simulated=forced == "reference"):
         return Refusal(reason)
-    insisted = forced_backend or (call.strict and call.mode != "auto")
-    if not insisted and not _beats_dense(call):
-        return Plan("dense", reason="exact attention is as fast at this size")
-    if mode == "sla" and call.regroup and call.kept_tiles < call.key_tiles:
-        if call.strict:
-            return Refusal("this release cannot regroup tokens; turn regroup off")
-        return Plan(mode, backend, "this release cannot regroup tokens, so they kept their order")
-    return Plan(mode, backend)
+
+    insisted = call.strict and call.mode != "auto"
+    notes = []
+    if call.is_sparse and (reason := _sparse_limit(call)):
+        call, notes = replace(call, sparsity=0), [reason]
+    elif call.is_sparse and call.regroup:
+        notes = ["this release cannot regroup tokens; turn regroup off"]
+    if notes and insisted:
+        return Refusal(notes[0])
+
+    for backend in backends:
+        listed = REFERENCE_KERNELS if backend == "reference" else card.architecture.kernels.get(backend, {})
+        for mode, pv in _candidates(call.mode, listed, insisted):
+            if reason := obstacle(machine, backend, pv):
+                notes.append(reason)
+                continue
+            if call.mode in ARITHMETIC and listed.keys().isdisjoint(ARITHMETIC[call.mode]):
+                notes.append(f"{card.name} has no {call.mode} kernel on {backend}")
+            if not (forced or insisted or beats_dense(call, card, backend, listed[pv])):
+                return Plan("dense", reason=_joined([*notes, "exact attention is as fast for this call"]))
+            return Plan("sla" if call.is_sparse else mode, backend, pv, _joined(notes) or None)
+    return Refusal(_joined(notes) or f"{card.name} has no {call.mode} kernel on {' or '.join(backends)}")
 
 
-def _named(card: Card) -> str:
-    return card.name if card.family == "none" else f"{card.name} ({card.family})"
+def _joined(notes: list[str]) -> str:
+    return "; ".join(dict.fromkeys(notes))
 
 
-def _backend_limit(call: Call, card: Card, backend: str) -> str | None:
-    if backend == "reference":
-        return None
-    if backend != "wgmma":
-        return f"this release has no {backend} back end"
-    if card.architecture.backend != backend:
-        return f"the wgmma back end needs a Hopper card, not {_named(card)}"
-    if call.mode == "int8":
-        return "this release has no int8 kernel"
-    if call.q.dtype not in (torch.float16, torch.bfloat16):
-        return f"the kernel takes float16 and bfloat16, not dtype {call.q.dtype}"
-    if call.q.shape[3] not in (64, 128):
-        return f"the kernel takes head_dim 64 and 128, not {call.q.shape[3]}"
-    if call.mode == "sla" and call.k.shape[2] > MAX_SPARSE_KEYS:
-        return f"the sparse kernel takes at most {MAX_SPARSE_KEYS:,} keys"
-    return None
+def _candidates(mode: str, listed: dict[PV, float], insisted: bool) -> list[tuple[str, PV]]:
+    """The dense modes and kernels of one back end that may serve `mode`, best first."""
+    every = [(name, pv) for name, options in ARITHMETIC.items() for pv in options if pv in listed]
+    if mode in ("auto", "sla"):
+        return sorted(every, key=lambda candidate: -listed[candidate[1]])
+    # sage2 stands in for another mode only where it is at least as exact.
+    stand_ins = () if insisted else {"sage2++": (PV.FP8, PV.FP16), "int8": (PV.FP16,)}.get(mode, ())
+    return [(name, pv) for name, pv in every if name == mode] + [("sage2", pv) for pv in stand_ins if pv in listed]
 
 
-def _call_limit(call: Call) -> str | None:
-    sparse = call.mode == "sla"
+def obstacle(machine: Machine, backend: str, pv: PV) -> str | None:
+    """Why a kernel that the card has cannot be used."""
+    if backend == "triton" and machine.triton is None:
+        return "Triton cannot be imported"
+    if backend in ("wgmma", "mma"):
+        if machine.nvrtc is None:
+            return "NVRTC cannot be loaded"
+        oldest = machine.card.architecture.oldest_nvrtc
+        oldest = max(oldest, OLDEST_NVRTC.get((backend, pv), oldest))
+        if machine.nvrtc < oldest:
+            return "the kernel needs a torch built for CUDA {}.{} or later, not {}.{}".format(*oldest, *machine.nvrtc)
+    return machine.set_aside.get((backend, pv))
+
+
+def _call_limit(call: Call, simulated: bool) -> str | None:
+    mask, (rows, columns) = call.mask, call.block_size
+    grouped = call.q.shape[1] != call.k.shape[1]
     features = {
-        "causal": call.causal,
-        "mask": call.mask is not None,
-        "block_mask": call.block_mask is not None,
-        "return_lse": call.return_lse,
-        "keep": sparse and bool(call.keep),
-        f"block_size other than ({TILE}, {TILE})": sparse and call.block_size != (TILE, TILE),
+        "float64": call.q.dtype == torch.float64,
+        f"head_dim {call.q.shape[3]}, which is over 128": call.q.shape[3] > 128 and not simulated,
         "v with another head_dim than q": call.v.shape[3] != call.q.shape[3],
-        "inputs that need gradients": torch.is_grad_enabled()
-        and any(x.requires_grad for x in (call.q, call.k, call.v)),
+        "a mask that differs between queries": mask is not None and mask.shape[2] > 1,
+        "a mask that differs between grouped heads": mask is not None and mask.shape[1] > 1 and grouped,
+        "a block_size that is no multiple of (128, 64)": call.block_mask is not None and (rows % 128 or columns % 64),
+        "inputs that need gradients": call.needs_gradients,
     }
     unsupported = [name for name, used in features.items() if used]
     return f"the quantised kernels do not take {' or '.join(unsupported)}" if unsupported else None
 
 
-def _beats_dense(call: Call) -> bool:
-    """Compares estimated microseconds on an H100, fitted to `python -m benchmarks.kernels --suite crossover`."""
-    batch, heads, queries, head_dim = call.q.shape
-    key_heads, keys = call.k.shape[1:3]
-    operations = 4 * batch * heads * queries * keys * head_dim
-    share = (call.kept_tiles + call.summary_tiles) / call.key_tiles
-    dense = operations / 650e6
-    ours = 60 + operations * share / 1000e6 + batch * head_dim * (10 * key_heads * keys + 4 * heads * queries) / 2.4e6
-    return ours < dense
+def _sparse_limit(call: Call) -> str | None:
+    features = {
+        "causal": call.causal,
+        "block_mask": call.block_mask is not None,
+        "sequences of different lengths": call.sequences is not None,
+        "keep": call.keep,
+        f"a block_size other than ({TILE}, {TILE})": call.block_size != (TILE, TILE),
+        f"over {MAX_SPARSE_KEYS:,} keys": call.k.shape[2] > MAX_SPARSE_KEYS,
+    }
+    unsupported = [name for name, used in features.items() if used]
+    return f"sla cannot choose blocks with {' or '.join(unsupported)}" if unsupported else None

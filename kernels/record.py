@@ -19,7 +19,7 @@ class Run:
     mode: str
     """The arithmetic that ran: never `auto`."""
     backend: str
-    """`wgmma`, `reference`, one of torch's (`cudnn`, `flash`, `efficient`, `sdpa`), or `blockwise`."""
+    """`wgmma`, `mma`, `triton`, `reference`, one of torch's (`cudnn`, `flash`, `efficient`, `sdpa`), or `blockwise`."""
     reason: str | None = None
     """Why this is not exactly what was requested, or None when it is."""
 

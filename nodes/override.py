@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.api import Result, attempt, forced_backend
-from ..kernels.call import describe
+from ..kernels.describe import describe
+from ..kernels.dispatch import Result, attempt
+from ..kernels.machine import forced_backend
 from ..kernels.plan import Refusal
 from .schedule import Schedule, Steps
 
@@ -61,8 +62,8 @@ class Override:
     ) -> Tensor:
         head_views = (q, k, v) if skip_reshape else _split_heads(q, k, v, heads)
         wants_exact = attn_precision == torch.float32 or kwargs.get("low_precision_attention") is False
-        mode, why = self._mode_for(*head_views[:2], wants_exact, kwargs.get("transformer_options") or {})
-        result = self._attempt(*head_views, mode, mask, kwargs.get("scale"))
+        settings, why = self._settings_for(*head_views[:2], wants_exact, kwargs.get("transformer_options") or {})
+        result = self._attempt(*head_views, settings, mask, kwargs.get("scale"))
         if isinstance(result, Result):
             self.tally[result.run.kernel, "; ".join(filter(None, (why, result.run.reason))) or None] += 1
             return result.out if skip_output_reshape else result.out.transpose(1, 2).flatten(2)
@@ -73,18 +74,19 @@ class Override:
         )
         return self.earlier(func, q, k, v, heads, **kwargs) if self.earlier else func(q, k, v, heads, **kwargs)
 
-    def _mode_for(self, q: Tensor, k: Tensor, wants_exact: bool, options: dict[str, Any]) -> tuple[str, str | None]:
+    def _settings_for(
+        self, q: Tensor, k: Tensor, wants_exact: bool, options: dict[str, Any]
+    ) -> tuple[Settings, str | None]:
         mode = self.settings.mode
         if wants_exact and mode != "dense":
-            return "dense", "the model asked for full precision"
+            return replace(self.settings, mode="dense"), "the model asked for full precision"
         if mode == "sla" and (why := self.steps.why_dense(q.shape[-2], k.shape[-2], options)):
-            return "sage2", why
-        return mode, None
+            return replace(self.settings, sparsity=0), why
+        return self.settings, None
 
     def _attempt(
-        self, q: Tensor, k: Tensor, v: Tensor, mode: str, mask: Tensor | None, scale: float | None
+        self, q: Tensor, k: Tensor, v: Tensor, settings: Settings, mask: Tensor | None, scale: float | None
     ) -> Result | Refusal:
-        settings = self.settings
         if not (q.is_cuda and not torch.version.hip) and not (forced_backend() or settings.strict):
             # The host knows how to keep attention within memory on these devices.
             return Refusal(f"there is no {settings.mode} kernel without an NVIDIA card")
@@ -93,7 +95,7 @@ class Override:
                 q,
                 k,
                 v,
-                mode=mode,
+                mode=settings.mode,
                 scale=scale,
                 mask=mask.unsqueeze(1) if mask is not None and mask.ndim == 3 else mask,
                 sparsity=settings.sparsity,

@@ -8,7 +8,8 @@ from typing import Any
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
-from ..kernels.call import MODES, SKIPPED, check_choice, check_sparsity
+from ..kernels.call import MODES, SKIPPED
+from ..kernels.describe import check_choice, check_sparsity
 from . import status
 from .override import Override, Settings
 from .schedule import Schedule, parse_blocks

@@ -27,7 +27,7 @@ def add_route() -> None:
 
 def publish(node_id: str | None, tally: Tally) -> None:
     ran = [{"kernel": kernel, "calls": calls, "reason": reason} for (kernel, reason), calls in tally.items()]
-    lines = [f"{row['kernel']}: {row['calls']} calls" + (f" ({row['reason']})" if row["reason"] else "") for row in ran]
+    lines = [f"{row['kernel']} x {row['calls']}" + (f" ({row['reason']})" if row["reason"] else "") for row in ran]
     lines = lines or [NEVER_CALLED]
     logging.getLogger("attention_patch").info("Attention Patch on %s", "\n  ".join([_card()["label"], *lines]))
     if node_id is not None:

@@ -1,11 +1,16 @@
+import os
+
 import pytest
 import torch
 
 from tools.checkout import import_as_attention_patch
 
 import_as_attention_patch()
+pytest.register_assert_rewrite("support")
 
-from support import HAS_HOPPER, Backend  # noqa: E402
+from support import HAS_HOPPER, KERNELS  # noqa: E402
+
+from attention_patch.kernels import machine  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -17,8 +22,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ATTENTION_PATCH_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("ATTENTION_PATCH_CACHE", str(shared_by_workers / "kernels"))
         yield
 
 
@@ -26,11 +33,12 @@ def private_kernel_cache(tmp_path_factory):
 def seeded_and_unforced(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.delenv("ATTENTION_PATCH_BACKEND", raising=False)
+    machine._set_aside.clear()
 
 
-@pytest.fixture(params=["reference", pytest.param("wgmma", marks=pytest.mark.hopper)])
-def backend(request):
-    return Backend(request.param)
+@pytest.fixture(params=[kernel.param() for kernel in KERNELS])
+def kernel(request):
+    return request.param
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

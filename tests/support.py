@@ -1,20 +1,23 @@
+import contextlib
 import os
 import shutil
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 import torch
 
 from attention_patch import attention, last_run
+from attention_patch.kernels import plan
+from attention_patch.kernels.cards import ARCHITECTURES, ARITHMETIC, PV, card_of
+from tools import fp64
 from tools.checkout import ROOT
 
-HAS_HOPPER = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
-
-MAX_ERROR = 0.042
-"""On unit-normal inputs."""
-MAX_SUMMARIZE_ERROR = 0.05
+CARD = card_of(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
+HAS_HOPPER = CARD.sm == 90
+MAX_ERROR, MAX_INT8_ERROR = 0.042, 0.017
+MAX_SUMMARY_ERROR = 0.05
 """Summaries are rounded too, and they flatten the output that the error is relative to."""
-MAX_ROW_ERROR = 0.1
 
 
 def normal(batch, heads, queries, keys, head_dim, dtype=torch.bfloat16, device="cpu", key_heads=None):
@@ -35,23 +38,68 @@ def poison_free_memory():
         block.fill_(255)
 
 
-@dataclass
-class Backend:
-    name: str
+@dataclass(frozen=True)
+class Kernel:
+    backend: str
+    pv: PV
+
+    def __str__(self):
+        return f"{self.backend}-{self.pv.name}"
 
     @property
     def device(self):
-        return "cpu" if self.name == "reference" else "cuda"
+        return "cpu" if self.backend == "reference" else "cuda"
+
+    @property
+    def mode(self):
+        return next(mode for mode, options in ARITHMETIC.items() if self.pv in options)
+
+    @property
+    def max_error(self):
+        """On unit-normal inputs."""
+        return MAX_ERROR if self.pv in (PV.FP8, PV.FP8_HALF) else MAX_INT8_ERROR
+
+    def param(self, *values):
+        usable = self.backend == "reference" or self.pv in CARD.architecture.kernels.get(self.backend, {})
+        marks = [pytest.mark.gpu] * (self.backend != "reference")
+        marks.append(pytest.mark.skipif(not usable, reason="this card has no such kernel"))
+        return pytest.param(self, *values, id="-".join(map(str, (self, *values))), marks=marks)
 
     def normal(self, *shape, **options):
         return normal(*shape, device=self.device, **options)
 
-    def __call__(self, q, k, v, mode="sage2", **options):
-        """Fails unless this back end itself ran the mode."""
+    @contextlib.contextmanager
+    def alone(self):
+        """Leaves this kernel as the only one, so that sla runs on it too."""
+        table = plan.REFERENCE_KERNELS if self.backend == "reference" else CARD.architecture.kernels[self.backend]
+        forced = mock.patch.dict(os.environ, ATTENTION_PATCH_BACKEND=self.backend)
+        with forced, mock.patch.dict(table, {self.pv: 1.0}, clear=True):
+            yield
+
+    def call(self, function, *tensors, mode=None, **options):
+        """Fails unless this kernel itself ran."""
+        with self.alone():
+            result = function(*tensors, mode=mode or self.mode, strict=True, **options)
+        assert (last_run().backend, last_run().reason) == (self.backend, None)
+        assert last_run().mode in (self.mode, mode)
+        return result
+
+    def __call__(self, q, k, v, mode=None, **options):
         if q.is_cuda:
             poison_free_memory()
-        with mock.patch.dict(os.environ, ATTENTION_PATCH_BACKEND=self.name):
-            out = attention(q, k, v, mode=mode, regroup=False, strict=True, **options)
-        assert (last_run().mode, last_run().backend, last_run().reason) == (mode, self.name, None)
+        result = self.call(attention, q, k, v, mode=mode, regroup=False, **options)
+        out = result[0] if options.get("return_lse") else result
         assert (out.shape, out.dtype, out.device) == (q.shape, q.dtype, q.device)
-        return out
+        return result
+
+    def assert_close(self, out, exact, skipped=None):
+        """Judges the whole, and the worst row. Rows that see no key must be zero."""
+        bound = MAX_SUMMARY_ERROR if skipped == "summarize" else self.max_error
+        assert fp64.error(out, exact) <= bound
+        blind = (exact == 0).all(-1)
+        assert not out[blind].any()
+        assert fp64.worst_row_error(out[~blind], exact[~blind]) <= 3 * bound
+
+
+GPU_KERNELS = [Kernel(backend, pv) for backend, kernels in ARCHITECTURES[90].kernels.items() for pv in kernels]
+KERNELS = [*(Kernel("reference", pv) for pv in plan.REFERENCE_KERNELS), *GPU_KERNELS]

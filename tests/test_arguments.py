@@ -4,8 +4,8 @@ import pytest
 import torch
 from support import normal
 
-from attention_patch import attention
-from attention_patch.kernels import api
+from attention_patch import attention, attention_varlen
+from attention_patch.kernels import dispatch
 
 
 def zeros(*shape, dtype=torch.bfloat16, device="cpu"):
@@ -44,7 +44,7 @@ BAD = [
 
 @pytest.fixture(autouse=True)
 def nothing_may_run(monkeypatch):
-    monkeypatch.setattr(api, "_execute", lambda *_: pytest.fail("something ran"))
+    monkeypatch.setattr(dispatch, "execute", lambda *_: pytest.fail("something ran"))
 
 
 @pytest.mark.parametrize(("name", "value"), BAD, ids=[name for name, _ in BAD])
@@ -63,3 +63,10 @@ def test_an_unknown_back_end(monkeypatch):
     monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "cutlass")
     with pytest.raises(ValueError, match=r"^ATTENTION_PATCH_BACKEND .*'cutlass'"):
         attention(*normal(1, 2, 5, 7, 64))
+
+
+@pytest.mark.parametrize("starts", [[0, 4, 9], [1, 4, 10], [0, 7, 4, 10], [], [0, 10], [0.0, 4.0, 10.0], [[0, 4, 10]]])
+def test_bad_sequence_starts(starts):
+    q, good = zeros(10, 2, 64), torch.tensor([0, 4, 10])
+    with pytest.raises((TypeError, ValueError), match=r"^cu_seqlens_k "):
+        attention_varlen(q, q, q, good, torch.tensor(starts))

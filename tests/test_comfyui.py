@@ -11,6 +11,7 @@ from tools import fp64, wan
 from tools.checkout import ROOT
 from tools.server import ComfyUI, WorkflowError
 
+pytestmark = pytest.mark.xdist_group("one server")
 BACKEND = "wgmma" if HAS_HOPPER else "reference"
 FOLDER = "My attention-pack v1.2"
 SIZE, VIDEO = wan.Size(dim=128, ffn=8, layers=2), wan.Video(256, 256, 9, steps=2)
@@ -58,12 +59,14 @@ def test_the_card_and_its_script_are_served(comfyui):
     assert any(script.endswith("/status.js") for script in comfyui.get("/extensions"))
 
 
-@pytest.mark.parametrize(("mode", "runs"), [("auto", "sage2"), ("sage2", "sage2"), ("sage2++", "sage2++")])
+@pytest.mark.parametrize(
+    ("mode", "runs"), [("auto", "sage2"), ("sage2", "sage2"), ("sage2++", "sage2++"), ("int8", "int8")]
+)
 def test_quantised_modes(comfyui, plain, mode, runs):
     run = wan.sample(comfyui, wan.workflow(VIDEO, mode=mode, strict=True))
     assert run.ran == [{"kernel": f"{runs} on {BACKEND}", "calls": CALLS, "reason": None}]
     assert 0 < fp64.error(run.latent, plain.double()) < 0.01
-    assert f"{runs} on {BACKEND}: {CALLS} calls" in comfyui.log.read_text(errors="replace")
+    assert f"{runs} on {BACKEND} x {CALLS}" in comfyui.log.read_text(errors="replace")
 
 
 def test_dense(comfyui, plain):

@@ -1,49 +1,79 @@
-"""Every CUDA variant compiles, with no GPU, into the instructions that it is named for; and the cache is safe."""
+"""Every CUDA variant compiles for every architecture, with no GPU, into the instructions that it is named for."""
 
 import ctypes
 import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from attention_patch import KernelError
-from attention_patch.kernels.cuda import cache, job, nvrtc, variants
+from attention_patch.kernels.cards import ARCHITECTURES, PV, Card
+from attention_patch.kernels.cuda import job, nvrtc, variants
+from attention_patch.kernels.machine import Machine
+from attention_patch.kernels.plan import obstacle
 
-HOPPER_SHARED_BYTES = 227 * 1024
 REGISTERS = 65536
+MAX_SPILLED_BYTES = 192
+"""A few registers. An array that lands in local memory is 256 bytes."""
+PV_TYPES = {PV.FP8: "f32.e4m3.e4m3", PV.FP8_HALF: "f16.e4m3.e4m3", PV.INT8: "s32.u8.s8", PV.FP16: "f32.f16.f16"}
+KERNELS = [
+    (sm, backend, pv)
+    for sm, architecture in ARCHITECTURES.items()
+    for backend in ("wgmma", "mma")
+    for pv in architecture.kernels.get(backend, ())
+]
 
 
-@pytest.mark.parametrize("variant", list(variants.all_variants()), ids=repr)
-def test_variant(variant):
-    flags = [*variants.flags(variant), "-Xptxas=-v"]
-    cubin, log = nvrtc.compile_cubin(variant.source, variants.sources(), flags)
-    assert cubin.startswith(b"\x7fELF")
-    assert set(re.findall(r"entry function '(\w+)'", log)) == set(variant.kernels)
-    assert "warning" not in log.lower() and "serialized" not in log
-    static = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
-    assert static + max(variant.kernels.values()) <= HOPPER_SHARED_BYTES
-    if isinstance(variant, variants.Attend):
-        assert "0 bytes stack frame, 0 bytes spill stores" in log
-        # With fewer registers at launch, the consumers would wait for theirs for ever.
-        assert f"Used {REGISTERS // (128 * (variant.consumers + 1)) // 8 * 8} registers" in log
-
-
-@pytest.mark.parametrize(("half_accumulator", "accumulator"), [(False, "f32"), (True, "f16")])
-def test_sage2_plus_plus_really_accumulates_in_fp16(half_accumulator, accumulator):
-    variant = variants.Attend(variants.Prepare(128, True, half_accumulator), sparse=False)
+def compiled(variant):
     # With line information, the cubin carries its PTX.
-    cubin, _ = nvrtc.compile_cubin(variant.source, variants.sources(), [*variants.flags(variant), "-lineinfo"])
-    products = set(re.findall(rb"wgmma\.mma_async\.sync\.aligned\.m64n\d+k32\.(\S+)", cubin))
-    assert products == {b"s32.s8.s8", f"{accumulator}.e4m3.e4m3".encode()}
+    return nvrtc.compile_cubin(
+        variant.source, variants.sources(), [*variants.flags(variant), "-Xptxas=-v", "-lineinfo"]
+    )
 
 
-@pytest.mark.parametrize("head_dim", [64, 128])
-def test_python_and_cuda_agree_on_the_layout(head_dim):
+@pytest.mark.parametrize(("sm", "backend", "pv"), KERNELS)
+def test_every_variant(sm, backend, pv):
+    if reason := obstacle(Machine(Card("card", sm), nvrtc.version()), backend, pv):
+        pytest.skip(reason)
+    # Hopper emulates FP8 mma.sync by widening the operands in registers. It runs that kernel only to test it.
+    most_spilled = MAX_SPILLED_BYTES * (2 if (sm, backend, pv) == (90, "mma", PV.FP8) else 1)
+    every = list(variants.all_variants(sm, backend, pv))
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(compiled, every))
+    for variant, (cubin, log) in zip(every, results, strict=True):
+        assert set(re.findall(r"entry function '(\w+)'", log)) == set(variant.kernels), variant
+        assert "warning" not in log.lower() and "serialized" not in log, variant
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= most_spilled, variant
+        for name, report in re.findall(r"entry function '(\w+)'(.*?Used.*?)$", log, re.DOTALL | re.MULTILINE):
+            static = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
+            assert static + variant.kernels[name] <= ARCHITECTURES[sm].shared_kilobytes * 1024, variant
+        if isinstance(variant, variants.Attend):
+            check_products(variant, cubin, log)
+
+
+def check_products(variant, cubin, log):
+    tiles = variant.tiles
+    instruction = rb"wgmma\.mma_async\.sync\.aligned\.\w+" if tiles.wgmma else rb"\bmma\.sync\.aligned\.\w+\.row\.col"
+    products = {types.decode() for types in re.findall(instruction + rb"\.(\w+\.\w+\.\w+)", cubin)}
+    rotation = set() if tiles.wgmma else {"f32.bf16.bf16" if tiles.bf16 else "f32.f16.f16"}
+    assert products == {"s32.s8.s8", PV_TYPES[tiles.pv], *rotation}, variant
+    if tiles.wgmma:
+        # With fewer registers at launch, the consumers would wait for theirs for ever.
+        assert f"Used {REGISTERS // variant.threads // 8 * 8} registers" in log, variant
+
+
+@pytest.mark.parametrize(
+    "tiles", [variants.Prepare(90, True, PV.FP8, 64, True), variants.Prepare(80, False, PV.FP16, 128, True)]
+)
+def test_python_and_cuda_agree_on_the_layout(tiles):
     facts = [f"__INTADDR__(&((Job*)0)->{name}) == {getattr(job.Job, name).offset}" for name, _ in job.Job._fields_]
-    facts += [f"sizeof(Job) == {ctypes.sizeof(job.Job)}", f"sizeof(Channels) == {job.channels_bytes(head_dim)}"]
-    facts += [f"TILE_BYTES == {job.tile_bytes(head_dim)}"]
+    facts += [f"sizeof(Job) == {ctypes.sizeof(job.Job)}", f"sizeof(Channels) == {job.channels_bytes(tiles.head_dim)}"]
+    facts += [f"TILE_BIAS == {tiles.tile_bytes(False)}", f"GENERAL_TILE_BYTES == {tiles.tile_bytes(True)}"]
     source = '#include "job.cuh"\n' + "".join(f'static_assert({fact}, "{fact}");\n' for fact in facts)
-    flags = variants.flags(variants.Prepare(head_dim, True, False))
-    assert nvrtc.compile_cubin("layout.cu", variants.sources() | {"layout.cu": source.encode()}, flags)[0]
+    assert nvrtc.compile_cubin("layout.cu", variants.sources() | {"layout.cu": source.encode()}, variants.flags(tiles))[
+        0
+    ]
 
 
 def test_a_compile_error_is_a_python_error():
@@ -51,32 +81,22 @@ def test_a_compile_error_is_a_python_error():
         nvrtc.compile_cubin("broken.cu", {"broken.cu": b"__global__ void f() { missing(); }"}, ["-arch=sm_90a"])
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("ATTENTION_PATCH_CACHE", str(tmp_path / "kernels"))
-    return tmp_path / "kernels"
-
-
-def test_the_cache_follows_the_variant_and_the_source(folder, monkeypatch):
-    compiled = []
-    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: compiled.append(1) or (bytes(len(compiled)), ""))
-    first, second = list(variants.all_variants())[:2]
-    assert [len(variants.cubin(variant)) for variant in (first, second, first, second)] == [1, 2, 1, 2]
-    edited = variants.sources() | {"common.cuh": b"// edited"}
-    monkeypatch.setattr(variants, "sources", lambda: edited)
-    assert len(variants.cubin(first)) == 3
-
-
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
-def test_a_damaged_file_is_built_again(folder, damage):
-    cache.read_or_build("key", lambda: b"first")
-    (path,) = folder.iterdir()
-    path.write_bytes(damage(path.read_bytes()))
-    assert cache.read_or_build("key", lambda: b"second") == b"second"
-    assert cache.read_or_build("key", lambda: b"third") == b"second"
-
-
-def test_a_cache_that_cannot_be_written(folder, caplog):
-    folder.write_text("a file in the way")
-    assert cache.read_or_build("key", lambda: b"built") == b"built"
-    assert "compiled at every start" in caplog.text
+@pytest.mark.parametrize(
+    ("major", "folder", "builtins", "library"),
+    [
+        ("12", "torch/lib", "nvrtc-builtins64_128.dll", "nvrtc64_120_0.dll"),
+        ("13", "torch/lib", "nvrtc-builtins64_130.dll", "nvrtc64_130_0.dll"),
+        ("12", "nvidia/cuda_nvrtc/bin", "nvrtc-builtins64_128.dll", "nvrtc64_120_0.dll"),
+        ("13", "nvidia/cu13/bin/x86_64", "nvrtc-builtins64_130.dll", "nvrtc64_130_0.dll"),
+        ("12", "nvidia/cuda_nvrtc/lib", "libnvrtc-builtins.so.12.8", "libnvrtc.so.12"),
+        ("13", "nvidia/cu13/lib", "libnvrtc-builtins.so.13.0", "libnvrtc.so.13"),
+    ],
+)
+def test_where_nvrtc_is_found_on_windows_and_linux(tmp_path, major, folder, builtins, library):
+    roots, windows = [tmp_path / "torch", tmp_path / "nvidia"], library.endswith(".dll")
+    assert nvrtc.library_paths(roots, major, windows) == [Path(library)]
+    (tmp_path / folder).mkdir(parents=True)
+    decoys = ["nvrtc64_120_0.alt.dll", "libnvrtc.alt.so.13", "libnvrtc-builtins.alt.so.13.0", "nvrtc64_112_0.dll"]
+    for name in (builtins, library, *decoys):
+        (tmp_path / folder / name).touch()
+    assert nvrtc.library_paths(roots, major, windows) == [tmp_path / folder / name for name in (builtins, library)]

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from support import normal
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attention_patch import KernelError, attention, last_run
 from attention_patch.kernels import blockwise
@@ -17,7 +18,7 @@ def bias_of(visible):
     return visible.double().log()
 
 
-@pytest.mark.parametrize("head_dim", [40, 64, 128, 256])
+@pytest.mark.parametrize("head_dim", [40, 64, 128, 160, 256])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_dense(device, head_dim, dtype):
     q, k, v = normal(2, 4, 130, 200, head_dim, dtype, device, key_heads=2)
@@ -81,10 +82,9 @@ def test_random_mixtures_of_masks(device, seed, monkeypatch):
 
     exact = fp64.attention(q, k, v, bias=bias)
     assert fp64.error(attention(q, k, v, mode="dense", **options), exact) < ROUNDING
-    out, lse = attention(q, k, v, mode="sage2", return_lse=True, **options)
+    out, lse = attention(q, k, v, mode="dense", return_lse=True, **options)
     assert fp64.error(out, exact) < ROUNDING
-    scores = q.double() @ k.double().mT / 8 + bias
-    torch.testing.assert_close(lse, scores.logsumexp(-1).float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(lse, fp64.lse(q, k, bias).float(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"return_lse": True}])
@@ -106,3 +106,23 @@ def test_empty_tensors(device, mode, shape):
     out, lse = attention(q, k, v, mode=mode, return_lse=True, strict=True)
     assert torch.equal(out, torch.zeros_like(q))
     assert torch.equal(lse, torch.full(q.shape[:3], -torch.inf, device=device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cudnn", "flash", "efficient"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_lse_from_each_of_torchs_kernels(name, causal):
+    q, k, v = normal(2, 3, 300, 300, 64, device="cuda")
+    with sdpa_kernel(getattr(SDPBackend, f"{name.upper()}_ATTENTION")):
+        out, lse = attention(q, k, v, mode="dense", causal=causal, return_lse=True)
+    bias = bias_of(torch.ones(300, 300, device="cuda").tril()) if causal else None
+    assert last_run().backend == name and out.is_contiguous()
+    assert fp64.error(out, fp64.attention(q, k, v, bias=bias)) < ROUNDING
+    assert (lse - fp64.lse(q, k, bias)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("head_dim", [160, 256])
+def test_wide_heads_go_to_exact_attention_with_a_reason(device, head_dim):
+    q, k, v = normal(1, 2, 100, 200, head_dim, device=device)
+    assert fp64.error(attention(q, k, v, mode="sage2"), fp64.attention(q, k, v)) < ROUNDING
+    assert last_run().mode == "dense" and last_run().reason

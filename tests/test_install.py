@@ -17,7 +17,7 @@ from tools.server import ComfyUI
 USE_THE_LIBRARY = """
 import sys, torch, attention_patch
 from attention_patch.kernels.cuda import variants
-assert variants.cubin(next(variants.all_variants()))
+assert variants.cubin(next(variants.all_variants(90, "wgmma", variants.PV.FP8)))
 attention_patch.attention(*torch.randn(3, 1, 2, 50, 64), mode="sage2", strict=True)
 print(attention_patch.__file__, attention_patch.last_run().kernel, "comfy" in sys.modules)
 """

@@ -5,9 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-from support import MAX_ERROR, normal
+from support import MAX_ERROR, Kernel, normal
 
 from attention_patch import KernelError
+from attention_patch.kernels.cards import PV
 from attention_patch.nodes.override import Override, Settings
 from attention_patch.nodes.schedule import Schedule, parse_blocks
 from tools import fp64
@@ -34,10 +35,10 @@ def only_entry(override):
     return entry
 
 
-@pytest.fixture
-def forced(backend, monkeypatch):
-    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", backend.name)
-    return backend
+@pytest.fixture(params=[Kernel(backend, PV.FP8).param() for backend in ("reference", "wgmma")])
+def forced(request):
+    with request.param.alone():
+        yield request.param
 
 
 @pytest.mark.parametrize("skip_reshape", [False, True])
@@ -50,7 +51,7 @@ def test_layouts_grouped_queries_and_scale(forced, skip_reshape, skip_output_res
     exact = fp64.attention(*inputs, scale=0.07)
     exact = exact if skip_output_reshape else flat(exact)
     assert out.shape == exact.shape and fp64.error(out, exact) <= MAX_ERROR
-    assert only_entry(override) == (f"sage2 on {forced.name}", None)
+    assert only_entry(override) == (f"sage2 on {forced.backend}", None)
 
 
 @pytest.mark.parametrize("request_", [{"low_precision_attention": False}, {"attn_precision": torch.float32}])
@@ -124,5 +125,5 @@ def test_which_calls_are_sparse(forced, tokens, changes, why):
     exact = fp64.attention(*inputs) if why else fp64.sparse_attention(*inputs, 0.75, "drop")
     assert fp64.error(out, flat(exact)) <= MAX_ERROR
     kernel, reason = only_entry(override)
-    assert kernel == f"{'sage2' if why else 'sla'} on {forced.name}"
+    assert kernel == f"{'sage2' if why else 'sla'} on {forced.backend}"
     assert why in reason if why else reason is None

@@ -1,115 +1,158 @@
 """What each mode runs on each card, and that every departure from the request has a reason."""
 
-import logging
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support import normal
 
-from attention_patch import KernelError, attention, last_run
-from attention_patch.kernels import cards, record, reference
-from attention_patch.kernels.call import describe
-from attention_patch.kernels.cards import Card
+from attention_patch.kernels import cards
+from attention_patch.kernels.call import MODES
+from attention_patch.kernels.cards import PV, Card
+from attention_patch.kernels.describe import describe
+from attention_patch.kernels.machine import Machine
 from attention_patch.kernels.plan import Plan, Refusal, plan
-from tools import fp64
+from tools.checkout import ROOT
 
-H100 = Card("H100", 90, 132)
+CARDS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
+"""Multiprocessors."""
 
 
-def planned(card=H100, shape=(1, 12, 32760, 32760, 128), dtype=torch.bfloat16, forced=None, **options):
+def machine(sm=90, nvrtc=(13, 0), triton="3.6.0", **others):
+    return Machine(Card("Some Card", sm, CARDS.get(sm, 50)), nvrtc, triton, **others)
+
+
+def planned(on=None, shape=(1, 12, 32760, 32760, 128), dtype=torch.bfloat16, **options):
     batch, heads, queries, keys, head_dim = shape
     q, k = (torch.empty(batch, heads, n, head_dim, dtype=dtype, device="meta") for n in (queries, keys))
-    return plan(describe(q, k, k, **{"regroup": False} | options), card, forced)
+    return plan(describe(q, k, k, **{"regroup": False} | options), on or machine())
 
 
-@pytest.mark.parametrize(
-    ("sm", "family"),
-    [(75, "none"), (80, "Ampere"), (86, "Ampere"), (89, "Ada"), (90, "Hopper"), (100, "Blackwell"), (120, "Blackwell")],
-)
-def test_families(sm, family):
-    assert Card("card", sm).family == family
+def documented_table():
+    """Rows such as `| 86, 87 | Ampere | RTX 30 | mma | ...`, whose last cells name each mode's PV."""
+    lines = (ROOT / "docs" / "cards.md").read_text("utf-8").splitlines()
+    header, _, *rows = (
+        [cell.strip(" `") for cell in line.split("|")[1:-1]]
+        for line in lines[lines.index("## What runs where") :][2:10]
+    )
+    return [(int(sm), dict(zip(header, row, strict=True))) for row in rows for sm in row[0].split(",")]
+
+
+@pytest.mark.parametrize(("sm", "row"), documented_table())
+def test_every_mode_on_every_card_is_as_documented(sm, row):
+    assert Card("card", sm).family == row["family"]
+    assert planned(machine(sm), mode="dense") == Plan("dense")
+    for mode in ("auto", "sage2", "sage2++", "int8", "sla"):
+        chosen, cell = planned(machine(sm), mode=mode, sparsity=0.9), row[mode]
+        pv = cell.split()[0].replace("FP8/16", "FP8_HALF")
+        if cell.startswith("dense"):
+            assert (chosen.mode, chosen.backend) == ("dense", None) and chosen.reason
+        else:
+            assert (chosen.backend, chosen.pv.name) == (row["back end"], pv)
+            assert bool(chosen.reason) == ("as sage2" in cell)
+        if mode != "auto":
+            strictly = planned(machine(sm), mode=mode, strict=True)
+            assert (
+                isinstance(strictly, Refusal)
+                if "as sage2" in cell
+                else (strictly.mode, strictly.reason) == (mode, None)
+            )
+
+
+def test_every_architecture_is_documented():
+    assert {Card("card", sm).table_sm for sm, _ in documented_table()} == set(cards.ARCHITECTURES)
+
+
+@pytest.mark.parametrize("card", [Card("Turing", 75), Card("Future", 130), Card("MI250"), Card("MPS"), Card("CPU")])
+@pytest.mark.parametrize("mode", MODES)
+def test_devices_without_kernels_are_refused_by_name(card, mode):
+    chosen = planned(Machine(card, (13, 0), "3.6.0"), mode=mode)
+    assert card.family == "none"
+    assert chosen == Plan("dense") if mode == "dense" else isinstance(chosen, Refusal) and card.name in chosen.reason
 
 
 def test_an_amd_card_is_not_mistaken_for_hopper(monkeypatch):
     properties = SimpleNamespace(name="MI250", major=9, minor=0, multi_processor_count=104)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     monkeypatch.setattr(torch.version, "hip", "6.2")
-    assert cards.card_of.__wrapped__(torch.device("cuda", 0)).family == "none"
+    assert cards.card_of.__wrapped__(torch.device("cuda", 0)) == Card("MI250", None, 104)
+
+
+@pytest.mark.parametrize("sm", CARDS)
+@pytest.mark.parametrize("mode", ["auto", "sage2", "sage2++", "int8", "sla"])
+def test_missing_compilers(sm, mode):
+    assert planned(machine(sm, triton=None), mode=mode) == planned(machine(sm), mode=mode)
+    for nvrtc, cause in ((None, "NVRTC"), ((11, 8), "CUDA 12")):
+        chosen = planned(machine(sm, nvrtc), mode=mode, sparsity=0.9)
+        assert chosen.backend in ("triton", None) and cause in chosen.reason
+        assert chosen.backend == "triton" or mode != "sla"
+        refusal = planned(machine(sm, nvrtc, None), mode=mode)
+        assert isinstance(refusal, Refusal) and cause in refusal.reason and "Triton" in refusal.reason
 
 
 @pytest.mark.parametrize(
-    ("mode", "runs"), [("auto", "sage2"), ("sage2", "sage2"), ("sage2++", "sage2++"), ("sla", "sla")]
+    ("sm", "nvrtc", "mode", "runs"),
+    [
+        (89, (12, 6), "sage2++", ("sage2", "mma", PV.FP8)),
+        (89, (12, 6), "auto", ("int8", "mma", PV.INT8)),
+        (89, (12, 1), "sage2", ("sage2", "mma", PV.FP16)),
+        (120, (12, 6), "sla", ("sla", "triton", PV.FP16)),
+    ],
 )
-def test_hopper(mode, runs):
-    assert planned(mode=mode) == Plan(runs, "wgmma")
+def test_old_nvrtc(sm, nvrtc, mode, runs):
+    chosen = planned(machine(sm, nvrtc), mode=mode)
+    assert (chosen.mode, chosen.backend, chosen.pv) == runs and "needs a torch built for CUDA 12" in chosen.reason
 
 
-@pytest.mark.parametrize("sm", [None, 75, 80, 86, 89, 100, 120])
-def test_other_cards_are_refused_by_name(sm):
-    card = Card("Some Card", sm)
-    assert planned(card, mode="dense") == Plan("dense")
-    for mode in ("auto", "sage2", "sage2++", "int8", "sla"):
-        assert "Some Card" in planned(card, mode=mode).reason
-        assert isinstance(planned(card, mode=mode, forced="wgmma"), Refusal)
+def test_a_kernel_that_was_set_aside_gives_way_with_its_reason():
+    on = machine(89, set_aside={("mma", PV.FP8_HALF): "it failed"})
+    assert planned(on, mode="sage2++") == Plan("sage2", "mma", PV.FP8, "it failed")
+    assert planned(on, mode="sage2++", strict=True) == Refusal("it failed")
+    assert planned(on, mode="int8") == Plan("int8", "mma", PV.INT8)
 
 
-@pytest.mark.parametrize("shape", [(8, 28, 384, 384, 128), (1, 40, 75600, 512, 128), (1, 1, 100, 100, 64)])
+def test_a_forced_back_end_that_the_card_lacks():
+    assert "wgmma" in planned(machine(89, forced_backend="wgmma"), mode="sage2").reason
+
+
+@pytest.mark.parametrize("shape", [(8, 28, 1024, 1024, 128), (1, 24, 512, 32760, 128), (1, 1, 100, 100, 64)])
 def test_small_calls_go_dense_unless_insisted_on(shape):
     for options in ({"mode": "sage2"}, {"mode": "auto"}, {"mode": "auto", "strict": True}):
-        assert planned(shape=shape, **options) == Plan("dense", None, "exact attention is as fast at this size")
-    assert planned(shape=shape, mode="sage2", strict=True) == Plan("sage2", "wgmma")
-    assert planned(shape=shape, mode="sage2", forced="wgmma") == Plan("sage2", "wgmma")
+        assert planned(shape=shape, **options) == Plan("dense", reason="exact attention is as fast for this call")
+    kernel = Plan("sage2", "wgmma", PV.FP8)
+    assert planned(shape=shape, mode="sage2", strict=True) == kernel
+    assert planned(machine(forced_backend="wgmma"), shape=shape, mode="sage2") == kernel
+
+
+def meta_mask(*shape):
+    return torch.ones(shape, dtype=torch.bool, device="meta")
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"dtype": torch.float32}, "float32"),
-        ({"shape": (1, 12, 9000, 9000, 80)}, "head_dim"),
-        ({"causal": True}, "causal"),
-        ({"return_lse": True}, "return_lse"),
-        ({"mask": torch.ones(1, dtype=torch.bool, device="meta")}, "mask"),
-        ({"block_mask": torch.ones(1, dtype=torch.bool, device="meta")}, "block_mask"),
-        ({"keep": [(0, 19)]}, "keep"),
-        ({"block_size": (128, 64)}, "block_size"),
-        ({"regroup": True, "strict": True}, "regroup"),
-        ({"shape": (1, 1, 1, 7_000_000, 64)}, "keys"),
-        ({"mode": "int8"}, "int8"),
-        ({"forced": "triton"}, "triton"),
+        ({"dtype": torch.float64}, "float64"),
+        ({"shape": (1, 12, 9000, 9000, 160)}, "head_dim 160"),
+        ({"mask": meta_mask(32760, 32760)}, "mask that differs between queries"),
+        ({"block_mask": meta_mask(1), "block_size": (64, 64)}, "block_size"),
     ],
 )
 def test_a_refusal_names_its_cause(options, cause):
-    refusal = planned(**{"mode": "sla"} | options)
+    refusal = planned(mode="sage2", **options)
     assert isinstance(refusal, Refusal) and cause in refusal.reason
 
 
-def test_regrouping_is_not_silently_left_out():
-    chosen = planned(mode="sla", regroup=True)
-    assert (chosen.mode, chosen.backend) == ("sla", "wgmma") and "regroup" in chosen.reason
-
-
-def test_a_fallback_is_exact_recorded_and_logged_once(caplog):
-    record._warn_once.cache_clear()
-    q, k, v = normal(1, 2, 100, 300, 64)
-    with caplog.at_level(logging.WARNING):
-        outputs = [attention(q, k, v, mode="sage2++") for _ in range(2)]
-    assert fp64.error(outputs[0], fp64.attention(q, k, v)) < 0.005
-    assert (last_run().requested, last_run().mode) == ("sage2++", "dense") and "CPU" in last_run().reason
-    assert len(caplog.records) == 1
-    with pytest.raises(KernelError, match="CPU"):
-        attention(q, k, v, mode="sage2++", strict=True)
-
-
-@pytest.mark.parametrize("error", [KernelError("no memory left"), torch.cuda.OutOfMemoryError("no memory left")])
-def test_a_back_end_that_fails(monkeypatch, error):
-    def fail(*_):
-        raise error
-
-    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "reference")
-    monkeypatch.setattr(reference, "attend", fail)
-    q, k, v = normal(1, 2, 100, 300, 64)
-    assert fp64.error(attention(q, k, v, mode="sage2"), fp64.attention(q, k, v)) < 0.005
-    assert "memory" in last_run().reason
-    with pytest.raises(type(error)):
-        attention(q, k, v, mode="sage2", strict=True)
+@pytest.mark.parametrize(
+    ("options", "runs", "cause"),
+    [
+        ({"regroup": True}, "sla", "regroup"),
+        ({"causal": True}, "sage2", "causal"),
+        ({"block_mask": meta_mask(1)}, "sage2", "block_mask"),
+        ({"keep": [(0, 19)]}, "sage2", "keep"),
+        ({"block_size": (128, 64)}, "sage2", "block_size"),
+        ({"shape": (1, 12, 32760, 4_000_000, 64)}, "sage2", "keys"),
+    ],
+)
+def test_what_sla_cannot_do_is_never_silent(options, runs, cause):
+    chosen = planned(mode="sla", **options)
+    assert (chosen.mode, chosen.backend) == (runs, "wgmma") and cause in chosen.reason
+    assert planned(mode="sla", strict=True, **options) == Refusal(chosen.reason)

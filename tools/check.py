@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shutil
 import sys
 import tempfile
@@ -11,7 +12,8 @@ from pathlib import Path
 from . import environment
 from .checkout import ROOT, WORK
 
-TOOLS = ("ruff==0.17.8", "mypy==2.5.0", "pytest>=8", "setuptools>=70.1")
+MAX_WORKERS = 12
+TOOLS = ("ruff==0.17.8", "mypy==2.5.0", "pytest>=8", "pytest-xdist", "setuptools>=70.1")
 
 
 def check_types() -> int:
@@ -31,11 +33,13 @@ def main() -> int:
     parser.add_argument("--comfyui", metavar="COMFYUI_DIR", help="test against this ComfyUI, not the pinned one")
     arguments, for_pytest = parser.parse_known_args()
     environment.set_up(arguments.comfyui, TOOLS)
+    # The tests' own threads would only get in each other's way.
+    workers, os.environ["OMP_NUM_THREADS"] = min(os.cpu_count() or 1, MAX_WORKERS), "1"
     failures = [
         environment.run("-m", "ruff", "check", "."),
         environment.run("-m", "ruff", "format", "--check", "."),
         check_types(),
-        environment.run("-m", "pytest", "-q", *for_pytest),
+        environment.run("-m", "pytest", "-q", "--numprocesses", str(workers), "--dist", "loadgroup", *for_pytest),
     ]
     return int(any(failures))
 

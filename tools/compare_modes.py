@@ -17,23 +17,30 @@ PATCHES: dict[str, dict[str, Any]] = {
     "dense": {"mode": "dense"},
     "sage2": {"mode": "sage2"},
     "sage2++": {"mode": "sage2++"},
+    "int8": {"mode": "int8"},
     "sla 0.9 drop": {"mode": "sla", "sparsity": 0.9, "skipped": "drop"},
     "sla 0.9 summarize": {"mode": "sla", "sparsity": 0.9, "skipped": "summarize"},
 }
 
 
 def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched: bool = True) -> None:
-    """Fails unless each quantised mode ran on the bundled kernel or, without a GPU, on the reference."""
+    """Fails unless each quantised mode ran on a bundled kernel or, without a GPU, on the reference."""
     import_as_attention_patch()
     from attention_patch.cli.install import install
+    from attention_patch.kernels.cards import PV, card_of
 
     on_gpu = torch.cuda.is_available()
-    backend = "wgmma" if on_gpu else "reference"
+    kernels = card_of(torch.device("cuda", 0)).architecture.kernels if on_gpu else {}
+    backends = list(kernels) if on_gpu else ["reference"]
+    lacks_plus_plus = on_gpu and PV.FP8_HALF not in kernels.get("mma", {})
+    patches = {
+        name: patch for name, patch in PATCHES.items() if patched and not (name == "sage2++" and lacks_plus_plus)
+    }
     with tempfile.TemporaryDirectory() as folder:
         base = Path(folder)
         wan.furnish(base, size)
         install(base)
-        with ComfyUI(base, None if on_gpu else backend, flags) as comfyui:
+        with ComfyUI(base, None if on_gpu else backends[0], flags) as comfyui:
             print(f"ComfyUI {comfyui.get('/system_stats')['system']['comfyui_version']} at {comfyui.url}", *flags)
             print("Card:", comfyui.get("/attention_patch/status")["card"]["label"])
             if not on_gpu:
@@ -42,16 +49,16 @@ def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched
             print(f"{'':19}{'s/step':>8}{'speed-up':>10}{'difference':>12}  kernels")
             plain = wan.sample(comfyui, wan.workflow(video))
             print(f"{'no patch':19}{plain.seconds_per_step:8.3f}{1:9.2f}x{'':12}  ComfyUI's attention", flush=True)
-            for name, patch in PATCHES.items() if patched else ():
+            for name, patch in patches.items():
                 run = wan.sample(comfyui, wan.workflow(video, **patch, sparse_start=0, regroup=False, strict=True))
                 speed, difference = (
                     plain.seconds_per_step / run.seconds_per_step,
                     fp64.error(run.latent, plain.latent.double()),
                 )
-                kernels = ", ".join(f"{row['kernel']} x {row['calls']}" for row in run.ran)
-                print(f"{name:19}{run.seconds_per_step:8.3f}{speed:9.2f}x{difference:12.5f}  {kernels}", flush=True)
-                if name != "dense" and f"{patch['mode']} on {backend}" not in run.kernels:
-                    raise SystemExit(f"{name} did not run on {backend}: {run.ran}")
+                ran = ", ".join(f"{row['kernel']} x {row['calls']}" for row in run.ran)
+                print(f"{name:19}{run.seconds_per_step:8.3f}{speed:9.2f}x{difference:12.5f}  {ran}", flush=True)
+                if name != "dense" and run.kernels.isdisjoint(f"{patch['mode']} on {backend}" for backend in backends):
+                    raise SystemExit(f"{name} did not run on our kernel: {run.ran}")
                 if not run.latent.isfinite().all():
                     raise SystemExit(f"{name} gave a result that is not finite.")
     print("\nThe difference is norm(patched - plain) / norm(plain) of the final latents.")

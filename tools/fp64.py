@@ -25,6 +25,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, bias:
     return (scores if bias is None else scores + bias).softmax(-1).nan_to_num(0) @ v
 
 
+def lse(q: Tensor, k: Tensor, bias: Tensor | None = None) -> Tensor:
+    q, k, _ = _widen(q, k, k)
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    return (scores if bias is None else scores + bias).logsumexp(-1)
+
+
 def sparse_attention(q: Tensor, k: Tensor, v: Tensor, sparsity: float, skipped: str) -> Tensor:
     """Top-k block attention. `q` may be any run of rows that starts and ends on a block."""
     q, k, v = _widen(q, k, v)

@@ -9,8 +9,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from ..errors import KernelError
 
+_OUT_OF_MEMORY = 2
 _MAX_DYNAMIC_SHARED_BYTES = 8
 """CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"""
 
@@ -27,7 +30,9 @@ def _call(function: str, *arguments: Any) -> None:
     if status := getattr(_library(), function)(*arguments):
         name = ctypes.c_char_p()
         _library().cuGetErrorName(status, ctypes.byref(name))
-        raise KernelError(f"{function} failed with {name.value.decode() if name.value else status}")
+        # Memory may be free again later, so that is no reason to give up on a kernel.
+        error = torch.cuda.OutOfMemoryError if status == _OUT_OF_MEMORY else KernelError
+        raise error(f"{function} failed with {name.value.decode() if name.value else status}")
 
 
 @functools.cache

@@ -6,17 +6,9 @@ import ctypes
 
 from torch import Tensor
 
-from ..call import TILE
-
-CORE_BYTES = 128
-
-
-def tile_bytes(head_dim: int) -> int:
-    return TILE * (2 * head_dim + 8) + CORE_BYTES
-
 
 def channels_bytes(head_dim: int) -> int:
-    return head_dim * (2 + 3 * 4)
+    return head_dim * (2 + 3 * 4) + 16
 
 
 class View(ctypes.Structure):
@@ -24,16 +16,24 @@ class View(ctypes.Structure):
 
     @classmethod
     def of(cls, tensor: Tensor) -> View:
-        batch, head, token, _ = tensor.stride()
-        return cls(tensor.data_ptr(), 2 * batch, 2 * head, 2 * token)
+        """An axis of size 1 is broadcast, which also makes sequences that lie end to end one batch."""
+        size, shape, stride = tensor.element_size(), tensor.shape, tensor.stride()
+        return cls(tensor.data_ptr(), *(size * stride[axis] * (shape[axis] > 1) for axis in range(3)))
+
+
+class Sequences(ctypes.Structure):
+    _fields_ = (("starts", ctypes.c_void_p), ("count", ctypes.c_int), ("tokens", ctypes.c_int))
 
 
 class Job(ctypes.Structure):
     _fields_ = (
-        *((name, View) for name in ("q", "k", "v", "out", "k_summaries", "v_summaries")),
+        *((name, View) for name in ("q", "k", "v", "out", "lse", "key_bias", "block_mask")),
+        *((name, View) for name in ("k_summaries", "v_summaries", "summary_bias")),
+        *((name, Sequences) for name in ("queries", "keys")),
         *((name, ctypes.c_void_p) for name in ("statistics", "channels", "routes", "tiles", "residues")),
-        *((name, ctypes.c_int) for name in ("batch", "heads", "key_heads", "queries", "keys")),
-        *((name, ctypes.c_int) for name in ("key_tiles", "summary_tiles", "kept_tiles")),
-        *((name, ctypes.c_int) for name in ("route_words", "blocks_per_router")),
+        *((name, ctypes.c_int) for name in ("heads", "key_heads", "row_chunks")),
+        *((name, ctypes.c_int) for name in ("tile_slots", "tile_bytes", "summary_tiles", "kept_tiles")),
+        *((name, ctypes.c_int) for name in ("route_words", "blocks_per_router", "mask_queries", "mask_keys")),
+        ("causal", ctypes.c_int),
         ("scale", ctypes.c_float),
     )

@@ -5,15 +5,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
+import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from ..errors import KernelError
 
-OLDEST = (12, 1)
+FOLDERS = ("lib", "cuda_nvrtc/lib", "cuda_nvrtc/bin", "cu[0-9]*/lib", "cu[0-9]*/bin/*")
+"""Of torch on Windows, then of NVIDIA's wheels for CUDA 12 and 13, on Linux and on Windows."""
 
 
 def version() -> tuple[int, int]:
@@ -25,8 +27,6 @@ def version() -> tuple[int, int]:
 def compile_cubin(name: str, sources: Mapping[str, bytes], flags: Sequence[str]) -> tuple[bytes, str]:
     """Compiles `sources[name]`, which may include the other sources. Returns the cubin and the compiler's log."""
     library = _library()
-    if (found := version()) < OLDEST:
-        raise KernelError("the kernels need NVRTC {}.{} or later; torch brought {}.{}".format(*OLDEST, *found))
     headers = {header.encode(): text for header, text in sources.items() if header != name}
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     texts, names = _strings(list(headers.values())), _strings(list(headers))
@@ -60,29 +60,27 @@ def _check(status: int) -> None:
         raise KernelError(f"NVRTC failed with {_error_name(status)}")
 
 
-def _folders() -> Iterator[Path]:
-    yield Path(torch.__file__).parent / "lib"
-    if spec := importlib.util.find_spec("nvidia"):
-        for root in spec.submodule_search_locations or ():
-            for pattern in ("cu[0-9]*/lib", "cu[0-9]*/bin/*", "cuda_nvrtc/lib", "cuda_nvrtc/bin"):
-                yield from Path(root).glob(pattern)
+def library_paths(roots: Iterable[Path], major: str, windows: bool) -> list[Path]:
+    """What to load, in order, from the first of these package folders (torch's, nvidia's) that has NVRTC."""
+    if windows:
+        name, builtins = f"nvrtc64_{major}0_0.dll", f"nvrtc-builtins64_{major}*.dll"
+    else:
+        name, builtins = f"libnvrtc.so.{major}", f"libnvrtc-builtins.so.{major}*"
+    for root, folder in itertools.product(roots, FOLDERS):
+        for path in root.glob(f"{folder}/{name}"):
+            # NVRTC opens its builtins by bare name, which only works once they are loaded.
+            return [*path.parent.glob(builtins), path]
+    # A torch built against a toolkit, as conda's is, leaves it to the system's search path.
+    return [Path(name)]
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    nvidia = importlib.util.find_spec("nvidia")
+    roots = [Path(torch.__file__).parent, *map(Path, (nvidia and nvidia.submodule_search_locations) or ())]
     # A cubin from another major version than torch's may be too new for the driver.
     major = (torch.version.cuda or "1[2-9]").split(".")[0]
-    if sys.platform == "win32":
-        name, builtins = f"nvrtc64_{major}0_0.dll", f"nvrtc-builtins64_{major}*.dll"
-    else:
-        name, builtins = f"libnvrtc.so.{major}", f"libnvrtc-builtins.so.{major}*"
     try:
-        for folder in _folders():
-            for path in folder.glob(name):
-                # NVRTC opens its builtins by bare name, which only works once they are loaded.
-                for builtins_path in folder.glob(builtins):
-                    ctypes.CDLL(str(builtins_path))
-                return ctypes.CDLL(str(path))
-        return ctypes.CDLL(name)
+        return [ctypes.CDLL(str(path)) for path in library_paths(roots, major, sys.platform == "win32")][-1]
     except OSError as error:
         raise KernelError(f"NVRTC, which comes with every CUDA build of torch, could not be loaded: {error}") from error

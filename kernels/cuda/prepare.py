@@ -6,53 +6,81 @@ import torch
 from torch import Tensor
 
 from ..call import TILE, Call, ceil_div
-from ..memory import with_aligned_rows
+from ..operands import key_bias
 from .driver import Module
-from .job import Job, View, channels_bytes, tile_bytes
+from .job import Job, Sequences, View, channels_bytes
 from .variants import ROUTER_SHARED_BYTES
 
 THREADS = 256
 WARPS = THREADS // 32
 
 
-def prepare(call: Call, kernels: Module, stream: int) -> tuple[Job, list[Tensor]]:
-    """The job, but for its output, and the tensors to hold until its attention kernel has been launched."""
-    q, k, v = held = [with_aligned_rows(x) for x in (call.q, call.k, call.v)]
-    batch, heads, queries, head_dim = q.shape
-    key_heads, keys = k.shape[1:3]
-    slots, key_tiles = batch * key_heads, call.key_tiles
-    job = Job(View.of(q), View.of(k), View.of(v), scale=call.scale)
-    job.batch, job.heads, job.key_heads, job.queries, job.keys = batch, heads, key_heads, queries, keys
-    job.key_tiles, job.summary_tiles, job.kept_tiles = key_tiles, call.summary_tiles, call.kept_tiles
+def units(sequences: Sequences, size: int, spare: int = 0) -> int:
+    """As Sequences::units in csrc/job.cuh."""
+    if sequences.starts:
+        return int(sequences.tokens // size + sequences.count)
+    return int(sequences.count * (ceil_div(sequences.tokens, size) + spare))
+
+
+def prepare(call: Call, kernels: Module, tile_bytes: int, stream: int) -> tuple[Job, list[Tensor]]:
+    """The job, but for its outputs, and the tensors to hold until its attention kernel has been launched."""
+    job, held = _job(call, tile_bytes), []
+    batch, width = job.keys.count, call.width
+    tiles, channels = job.key_heads * job.tile_slots, batch * job.key_heads * width
+    query_blocks = ceil_div(job.queries.tokens, TILE)
+
+    def hold(tensor: Tensor) -> Tensor:
+        held.append(tensor)
+        return tensor
 
     def scratch(size: int) -> int:
-        held.append(torch.empty(size, dtype=torch.uint8, device=q.device))
-        return held[-1].data_ptr()
+        return hold(torch.empty(size, dtype=torch.uint8, device=call.q.device)).data_ptr()
 
     def launch(name: str, blocks: int, shared_bytes: int = 0) -> None:
         kernels.launch(name, job, stream, blocks, THREADS, shared_bytes)
 
+    if (bias := key_bias(call)) is not None:
+        job.key_bias = View.of(hold(bias))
     if job.summary_tiles:
-        held += (k.new_empty(batch, key_heads, key_tiles, head_dim) for _ in range(2))
-        job.k_summaries, job.v_summaries = map(View.of, held[-2:])
-    job.channels = scratch(slots * channels_bytes(head_dim))
-    job.tiles = scratch(slots * (key_tiles + job.summary_tiles) * tile_bytes(head_dim))
+        shape = (batch, job.key_heads, call.key_tiles)
+        job.k_summaries, job.v_summaries = (View.of(hold(call.k.new_empty(*shape, width))) for _ in range(2))
+        job.summary_bias = View.of(hold(call.k.new_empty(shape, dtype=torch.float32)))
+    job.channels = scratch(batch * job.key_heads * channels_bytes(width))
     # The statistics are spent before the first tile is packed, so they borrow the tiles' memory.
-    job.statistics = job.tiles
-    job.residues = scratch(slots * head_dim * key_tiles * 4)
+    job.tiles = job.statistics = scratch(tiles * tile_bytes)
+    job.residues = scratch(tiles * width * 4)
+    if call.is_routed:
+        job.route_words = 1 + call.kept_tiles + call.summary_tiles * (1 + TILE // 32)
+        job.routes = scratch(batch * job.heads * query_blocks * job.route_words * 4)
 
-    launch("measure_tiles", slots * key_tiles)
-    launch("find_centres", slots * head_dim // WARPS)
-    if job.kept_tiles < key_tiles:
-        query_blocks = ceil_div(queries, TILE)
-        # Whole tiles of summaries, because the attention kernel reads a route as their mask.
-        job.route_words = ceil_div(key_tiles, TILE) * TILE // 32
-        job.routes = scratch(batch * heads * query_blocks * job.route_words * 4)
-        job.blocks_per_router = min(WARPS, ROUTER_SHARED_BYTES // (4 * key_tiles))
-        routers = batch * heads * ceil_div(query_blocks, job.blocks_per_router)
-        launch("choose_routes", routers, job.blocks_per_router * key_tiles * 4)
-    launch("pack_tiles", 2 * slots * key_tiles)
-    launch("find_offsets", slots * head_dim // WARPS)
+    launch("measure_tiles", tiles)
+    launch("find_centres", channels // WARPS)
+    if call.block_mask is not None:
+        job.mask_queries, job.mask_keys = call.block_size
+        columns = ceil_div(job.keys.tokens, job.mask_keys)
+        job.block_mask = View.of(hold(call.block_mask.bool().expand(-1, -1, -1, columns).contiguous()))
+        launch("follow_block_mask", ceil_div(batch * job.heads * query_blocks, WARPS))
+    elif call.is_sparse:
+        job.blocks_per_router = min(WARPS, ROUTER_SHARED_BYTES // (4 * call.key_tiles))
+        routers = batch * job.heads * ceil_div(query_blocks, job.blocks_per_router)
+        launch("choose_routes", routers, job.blocks_per_router * call.key_tiles * 4)
+    launch("pack_tiles", 2 * tiles)
+    launch("find_offsets", channels // WARPS)
     if job.summary_tiles:
-        launch("pack_summaries", 2 * slots * job.summary_tiles)
+        launch("pack_summaries", 2 * batch * job.key_heads * job.summary_tiles)
     return job, held
+
+
+def _job(call: Call, tile_bytes: int) -> Job:
+    batch, heads, queries, head_dim = call.q.shape
+    key_heads, keys = call.k.shape[1:3]
+    job = Job(View.of(call.q), View.of(call.k), View.of(call.v), scale=call.scale, causal=call.causal)
+    if sequences := call.sequences:
+        job.queries = Sequences(sequences.query_starts.data_ptr(), sequences.count, queries)
+        job.keys = Sequences(sequences.key_starts.data_ptr(), sequences.count, keys)
+    else:
+        job.queries, job.keys = Sequences(None, batch, queries), Sequences(None, batch, keys)
+    job.heads, job.key_heads, job.row_chunks = heads, key_heads, head_dim // 8
+    job.summary_tiles, job.kept_tiles = call.summary_tiles, call.kept_tiles
+    job.tile_slots, job.tile_bytes = units(job.keys, TILE, job.summary_tiles), tile_bytes
+    return job

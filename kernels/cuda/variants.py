@@ -8,59 +8,92 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import KernelError
+from ..call import TILE
+from ..cards import PV
 from . import cache, driver, nvrtc
-from .job import CORE_BYTES, tile_bytes
 
-ROUTER_SHARED_BYTES = 192 * 1024
-STAGES = 5
+CORE_BYTES = 128
+ROUTER_SHARED_BYTES = 92 * 1024
+WGMMA_STAGES = 5
 
 
 @dataclass(frozen=True)
 class Prepare:
+    """The kernels that pack tiles (csrc/tile.cuh) for one kind of attention kernel."""
+
+    sm: int
+    wgmma: bool
+    pv: PV
     head_dim: int
     bf16: bool
-    half_accumulator: bool
 
     source = "prepare.cu"
 
     @property
+    def counted(self) -> bool:
+        return self.wgmma and self.pv in (PV.FP8, PV.FP8_HALF)
+
+    def tile_bytes(self, general: bool) -> int:
+        key_bytes = self.head_dim * (3 if self.pv is PV.FP16 else 2) + 8 * self.counted + 4 * general
+        return TILE * key_bytes + CORE_BYTES
+
+    @property
     def defines(self) -> dict[str, int]:
-        return {"HEAD_DIM": self.head_dim, "BF16": self.bf16, "HALF_ACCUMULATOR": self.half_accumulator}
+        return {"WGMMA": self.wgmma, "PV": list(PV).index(self.pv), "HEAD_DIM": self.head_dim, "BF16": self.bf16}
 
     @property
     def kernels(self) -> dict[str, int]:
         """Each kernel's most dynamic shared memory."""
-        plain = dict.fromkeys(("measure_tiles", "find_centres", "pack_tiles", "find_offsets", "pack_summaries"), 0)
-        return plain | {"choose_routes": ROUTER_SHARED_BYTES}
+        plain = ("measure_tiles", "find_centres", "follow_block_mask", "pack_tiles", "find_offsets", "pack_summaries")
+        return dict.fromkeys(plain, 0) | {"choose_routes": ROUTER_SHARED_BYTES}
 
 
 @dataclass(frozen=True)
 class Attend:
     tiles: Prepare
-    sparse: bool
+    rows: int
+    """Queries per block."""
+    general: bool
+    """Whether it takes masks, routes and mixed lengths."""
 
-    source = "attend_wgmma.cu"
+    @classmethod
+    def choose(cls, tiles: Prepare, routed: bool, masked: bool) -> Attend:
+        # 192 rows keep the tensor cores busier, but a route is for 128, and FP16 tiles leave no room to park queries.
+        rows = TILE if routed or (tiles.pv is PV.FP16 and tiles.head_dim == 128) else 192
+        # Only counts make padding harmless without a mask.
+        return cls(tiles, rows, general=routed or masked or not tiles.counted)
 
     @property
-    def consumers(self) -> int:
-        """Warpgroups of 64 queries. Three keep the tensor cores busier, but a route is for 128 queries."""
-        return 2 if self.sparse else 3
+    def sm(self) -> int:
+        return self.tiles.sm
+
+    @property
+    def source(self) -> str:
+        return "attend_wgmma.cu" if self.tiles.wgmma else "attend_mma.cu"
+
+    @property
+    def threads(self) -> int:
+        """A warp for each 16 rows and, on wgmma, a warpgroup for the producer."""
+        return 2 * self.rows + 128 * self.tiles.wgmma
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.tiles.tile_bytes(self.general)
 
     @property
     def parks_queries(self) -> bool:
-        return self.consumers == 3 and self.tiles.head_dim == 128
+        # With INT8 PV on wgmma there are registers enough, but ptxas 13.0 lets the weights overwrite the queries.
+        return (self.rows == 192 and self.tiles.head_dim == 128) or (self.tiles.wgmma and self.tiles.pv is PV.INT8)
 
     @property
     def shared_bytes(self) -> int:
-        head_dim = self.tiles.head_dim
-        parked_queries = (head_dim // 32 + 1) * 16 * 128 * self.consumers * self.parks_queries
-        return STAGES * (tile_bytes(head_dim) + CORE_BYTES) + parked_queries
+        stages = WGMMA_STAGES * (self.tile_bytes + CORE_BYTES) if self.tiles.wgmma else 2 * self.tile_bytes
+        return stages + (self.tiles.head_dim // 32 + 1) * 16 * 2 * self.rows * self.parks_queries
 
     @property
     def defines(self) -> dict[str, int]:
-        shape = {"CONSUMERS": self.consumers, "STAGES": STAGES, "SHARED_BYTES": self.shared_bytes}
-        return self.tiles.defines | shape | {"SPARSE": self.sparse, "PARK_QUERIES": self.parks_queries}
+        shape = {"ROWS": self.rows, "GENERAL": self.general, "PARK_QUERIES": self.parks_queries}
+        return self.tiles.defines | shape | {"STAGES": WGMMA_STAGES, "SHARED_BYTES": self.shared_bytes}
 
     @property
     def kernels(self) -> dict[str, int]:
@@ -70,12 +103,10 @@ class Attend:
 Variant = Prepare | Attend
 
 
-def all_variants() -> Iterator[Variant]:
-    for head_dim, bf16, half_accumulator in itertools.product((64, 128), (False, True), (False, True)):
-        tiles = Prepare(head_dim, bf16, half_accumulator)
-        yield from (tiles, Attend(tiles, sparse=False))
-        if not half_accumulator:
-            yield Attend(tiles, sparse=True)
+def all_variants(sm: int, backend: str, pv: PV) -> Iterator[Variant]:
+    for head_dim, bf16 in itertools.product((64, 128), (False, True)):
+        yield (tiles := Prepare(sm, backend == "wgmma", pv, head_dim, bf16))
+        yield from dict.fromkeys(Attend.choose(tiles, *kind) for kind in itertools.product((False, True), repeat=2))
 
 
 @functools.cache
@@ -85,7 +116,7 @@ def sources() -> dict[str, bytes]:
 
 def flags(variant: Variant) -> list[str]:
     defines = (f"-D{name}={int(value)}" for name, value in variant.defines.items())
-    return ["-arch=sm_90a", "-std=c++17", *defines]
+    return [f"-arch=sm_{'90a' if variant.sm == 90 else variant.sm}", "-std=c++17", *defines]
 
 
 def cubin(variant: Variant) -> bytes:
@@ -93,18 +124,7 @@ def cubin(variant: Variant) -> bytes:
     return cache.read_or_build(key, lambda: nvrtc.compile_cubin(variant.source, sources(), flags(variant))[0])
 
 
+@functools.cache
 def module(variant: Variant, device_index: int) -> driver.Module:
     """The variant on this device, which must be current."""
-    loaded = _load(variant, device_index)
-    if isinstance(loaded, str):
-        raise KernelError(loaded)
-    return loaded
-
-
-@functools.cache
-def _load(variant: Variant, device_index: int) -> driver.Module | str:
-    # A failure is remembered too, or every call of every step would compile again.
-    try:
-        return driver.Module(cubin(variant), variant.kernels)
-    except KernelError as error:
-        return str(error)
+    return driver.Module(cubin(variant), variant.kernels)

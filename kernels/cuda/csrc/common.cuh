@@ -1,5 +1,5 @@
 // Types and instructions that every card from Ampere on has. NVRTC brings no standard headers.
-// Each program is compiled with HEAD_DIM and BF16 defined: see variants.py.
+// variants.py defines the macros that each program is compiled with.
 #pragma once
 
 #define DEV __device__ __forceinline__
@@ -18,13 +18,18 @@ typedef long long i64;
 constexpr u32 WHOLE_WARP = ~0u;
 constexpr float LOG2_E = 1.4426950409f;
 constexpr float HUGE_FLOAT = 3e38f;
+#define MINUS_INFINITY __uint_as_float(0xFF800000)
+// Adding this to a float leaves the nearest integer in its low bits, and the other way round.
+constexpr float MAGIC = 0x1.8p23f;
+constexpr u32 MAGIC_BITS = 0x4B400000;
 
 // Eight adjacent 16-bit elements: the unit of every load of Q, K and V and every store of the output.
 struct __align__(16) Chunk { u32 pair[4]; };
 constexpr int ROW_CHUNKS = HEAD_DIM / 8;
 
-DEV Chunk load_chunk(const char* row, int index) {
-  const uint4 bits = __ldg((const uint4*)row + index);
+// A head narrower than HEAD_DIM is padded with zeros.
+DEV Chunk load_chunk(const char* row, int index, int chunks) {
+  const uint4 bits = index < chunks ? __ldg((const uint4*)row + index) : uint4{};
   return {{bits.x, bits.y, bits.z, bits.w}};
 }
 
@@ -60,7 +65,28 @@ template <int FIRST, int END, typename T, typename Combine> DEV T across_lanes(T
   return x;
 }
 struct Sum { DEV float operator()(float a, float b) const { return a + b; } };
+struct Min { DEV int operator()(int a, int b) const { return min(a, b); } };
 struct Max { DEV float operator()(float a, float b) const { return max_or_nan(a, b); } };
+
+// x, but the compiler cannot tell. It then works out what depends on x where that is needed, instead of
+// holding it in registers through the main loop.
+DEV u32 afresh(u32 x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+DEV int ceil_div(int count, int size) { return (count + size - 1) / size; }
+
+DEV u32 shared_start() {
+  extern __shared__ __align__(1024) char shared[];
+  return __cvta_generic_to_shared(shared);
+}
+
+DEV float2 load_shared_pair(u32 address) {
+  float2 x;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "r"(address) : "memory");
+  return x;
+}
 
 // The low bytes of four words.
 DEV u32 pack_bytes(u32 a, u32 b, u32 c, u32 d) {

@@ -1,21 +1,8 @@
 // One attention call as every kernel sees it, and the layout of its scratch space. job.py mirrors this file.
 #pragma once
-#include "common.cuh"
+#include "tile.cuh"
 
-constexpr int TILE_KEYS = 128;
 constexpr int BLOCK_QUERIES = 128;  // the queries that share one route
-
-// A packed tile is what the tensor cores read, byte for byte, so one bulk copy loads it.
-// K and V are stored as cores of 8 rows x 16 bytes, in row-major order of cores.
-constexpr int CORE_BYTES = 128;
-constexpr int TILE_V = TILE_KEYS * HEAD_DIM;                  // K comes first: INT8, a row per key. V: FP8, a row per channel
-constexpr int TILE_COUNTS = TILE_V + HEAD_DIM * TILE_KEYS;    // eight more rows of V: 1 for a key, 0 for padding
-constexpr int TILE_K_SCALE = TILE_COUNTS + 8 * TILE_KEYS;     // one float
-constexpr int TILE_BYTES = TILE_K_SCALE + CORE_BYTES;
-
-// The largest FP8 weight, as its byte, and the largest FP8 value. In fp16, 224 x 2.25 x 128 keys just fits.
-constexpr u32 TOP_WEIGHT_BYTE = HALF_ACCUMULATOR ? 118 : 126;
-constexpr float TOP_VALUE = HALF_ACCUMULATOR ? 2.25f : 448.f;
 
 struct View {
   char* data;
@@ -25,46 +12,78 @@ struct View {
   }
 };
 
-// Per key head. K's centre is held in K's own type, so that the tensor cores can subtract it.
-struct Channels {
-  u16 k_centre[HEAD_DIM];
-  float v_centre[HEAD_DIM], v_scale[HEAD_DIM], v_offset[HEAD_DIM];
+// One sequence of the batch, cut into units: key tiles, or blocks of queries. Units are numbered through the batch.
+struct Span { int batch, start, length, first_unit; };
+
+// The queries or the keys of a batch.
+struct Sequences {
+  const int* starts;  // where sequences of different lengths lie end to end; null if each has `tokens`
+  int count, tokens;
+
+  // Giving each sequence one unit more than its tokens need numbers the units without a prefix sum.
+  DEV int units(int size, int spare = 0) const { return starts ? tokens / size + count : count * (ceil_div(tokens, size) + spare); }
+
+  DEV Span span(int batch, int size, int spare = 0) const {
+    if (!starts) return {batch, 0, tokens, batch * (ceil_div(tokens, size) + spare)};
+    // The host cannot check these while a graph is captured.
+    const int start = min(max(starts[batch], 0), tokens), stop = min(max(starts[batch + 1], start), tokens);
+    return {batch, start, stop - start, start / size + batch};
+  }
+
+  DEV int batch_of(int unit, int size, int spare = 0) const {
+    if (!starts) return unit / (ceil_div(tokens, size) + spare);
+    int low = 0;
+    for (int high = count - 1; low < high;) {
+      const int middle = (low + high + 1) / 2;
+      if (span(middle, size).first_unit <= unit) low = middle;
+      else high = middle - 1;
+    }
+    return low;
+  }
 };
 
-// Per key head, each of these is a [HEAD_DIM][key_tiles] array.
-enum Statistic { K_MEAN, V_MEAN, V_HIGHEST, V_NEGATED_LOWEST, STATISTICS };
-static_assert(STATISTICS * HEAD_DIM * sizeof(float) <= TILE_BYTES, "the statistics borrow the tiles' memory");
+// Per sequence and key head. K's centre is held in K's own type, so that the tensor cores can subtract it.
+struct __align__(16) Channels {
+  u16 k_centre[HEAD_DIM];
+  float v_centre[HEAD_DIM], v_scale[HEAD_DIM], v_offset[HEAD_DIM];
+  float visible_keys;
+};
+
+// Per key head, each is a [HEAD_DIM][tile_slots] array. VISIBLE_KEYS fills only channel 0.
+enum Statistic { K_MEAN, V_MEAN, V_HIGHEST, V_NEGATED_LOWEST, VISIBLE_KEYS, STATISTICS };
+static_assert(STATISTICS * HEAD_DIM * sizeof(float) <= TILE_BIAS, "the statistics borrow the tiles' memory");
+
+// A route is a count, that many entries, and with summaries a bit for each key tile that is among the entries.
+// An entry is 4 x the tile, plus 1 if its first 64 keys are hidden and 2 if its last 64 are.
+constexpr int ENTRY_SHIFT = 2;
 
 struct Job {
-  View q, k, v, out;
-  View k_summaries, v_summaries;  // each key tile's mean, as one token
+  View q, k, v, out, lse;
+  View key_bias;                                // a float per key, in octaves: at most 0, and -inf if hidden
+  View block_mask;                              // a byte per block
+  View k_summaries, v_summaries, summary_bias;  // each key tile as one token
+  Sequences queries, keys;
   float* statistics;
   Channels* channels;
-  u32* routes;      // [batch][heads][query blocks][route_words]: one bit per key tile that is kept
-  char* tiles;      // [batch][key_heads][key_tiles + summary_tiles][TILE_BYTES]
-  float* residues;  // [batch][key_heads][HEAD_DIM][key_tiles]: what rounding took from each tile's sum of V
-  int batch, heads, key_heads, queries, keys;
-  int key_tiles, summary_tiles, kept_tiles;
-  int route_words, blocks_per_router;
+  u32* routes;      // [batch][heads][query blocks][route_words]
+  char* tiles;      // [key_heads][tile_slots][tile_bytes]; a sequence's summary tiles follow its key tiles
+  float* residues;  // [key_heads][HEAD_DIM][tile_slots]: what rounding took from each tile's sum of V
+  int heads, key_heads, row_chunks;
+  int tile_slots, tile_bytes, summary_tiles, kept_tiles;
+  int route_words, blocks_per_router, mask_queries, mask_keys;
+  int causal;
   float scale;
 
   DEV int key_head(int head) const { return head / (heads / key_heads); }
-  DEV int keys_in(int tile) const { return min(TILE_KEYS, keys - tile * TILE_KEYS); }
-  DEV i64 key_slot(int batch, int key_head) const { return (i64)batch * key_heads + key_head; }
-  DEV float* statistic(i64 slot, int which, int channel) const {
-    return statistics + ((slot * STATISTICS + which) * HEAD_DIM + channel) * key_tiles;
+  DEV Span key_span(int batch) const { return keys.span(batch, TILE_KEYS, summary_tiles); }
+  DEV Channels& channels_of(int batch, int key_head) const { return channels[(i64)batch * key_heads + key_head]; }
+  DEV float* statistic(int key_head, int which, int channel) const {
+    return statistics + (((i64)key_head * STATISTICS + which) * HEAD_DIM + channel) * tile_slots;
   }
-  DEV float* residue(i64 slot, int channel) const { return residues + (slot * HEAD_DIM + channel) * key_tiles; }
-  DEV char* tile(i64 slot, int index) const { return tiles + (slot * (key_tiles + summary_tiles) + index) * TILE_BYTES; }
+  DEV float* residue(int key_head, int channel) const { return residues + ((i64)key_head * HEAD_DIM + channel) * tile_slots; }
+  DEV char* tile(int key_head, int slot) const { return tiles + ((i64)key_head * tile_slots + slot) * tile_bytes; }
   DEV u32* route(int batch, int head, int block) const {
-    const int blocks = (queries + BLOCK_QUERIES - 1) / BLOCK_QUERIES;
-    return routes + (((i64)batch * heads + head) * blocks + block) * route_words;
+    return routes + (((i64)batch * heads + head) * ceil_div(queries.tokens, BLOCK_QUERIES) + block) * route_words;
   }
-};
-
-// A thread block's share of K or V. Heads vary fastest, as they do in most models' memory.
-struct TileIndex {
-  int batch, head, tile;
-  DEV TileIndex(const Job& job, int index, int tiles)
-      : batch(index / job.key_heads / tiles), head(index % job.key_heads), tile(index / job.key_heads % tiles) {}
+  DEV int route_bits() const { return 1 + kept_tiles + summary_tiles; }
 };

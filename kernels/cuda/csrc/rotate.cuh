@@ -3,15 +3,15 @@
 //
 // A warp takes 16 rows. Lane 4g + t holds rows g and g + 8, and of each the chunks t, t + 4, ...
 #pragma once
-#include "common.cuh"
+#include "rounding.cuh"
 
 constexpr int LANE_CHUNKS = HEAD_DIM / 32, LANE_CHANNELS = HEAD_DIM / 4;
 
 struct LaneRow { Chunk chunk[LANE_CHUNKS]; };
 
-DEV LaneRow load_lane_row(const char* row) {
+DEV LaneRow load_lane_row(const char* row, int chunks) {
   LaneRow loaded;
-  UNROLL for (int i = 0; i < LANE_CHUNKS; i++) loaded.chunk[i] = load_chunk(row, 4 * i + threadIdx.x % 4);
+  UNROLL for (int i = 0; i < LANE_CHUNKS; i++) loaded.chunk[i] = load_chunk(row, 4 * i + threadIdx.x % 4, chunks);
   return loaded;
 }
 
@@ -54,11 +54,4 @@ DEV float int8_step(const float (&x)[LANE_CHANNELS]) {
   float largest = 1e-30f;
   UNROLL for (int i = 0; i < LANE_CHANNELS; i++) largest = max_or_nan(largest, fabsf(x[i]));
   return fmaf(largest, 0.f, largest * (1.f / 127));
-}
-
-DEV u32 round_to_int8(const float* four, float inverse_step) {
-  u32 bits[4];
-  // Adding 1.5 x 2^23 leaves the rounded integer in the low bits.
-  UNROLL for (int i = 0; i < 4; i++) bits[i] = __float_as_uint(fmaf(four[i], inverse_step, 0x1.8p23f));
-  return pack_bytes(bits[0], bits[1], bits[2], bits[3]);
 }

@@ -1,126 +1,105 @@
 // Online softmax over one lane's share of 16 query rows: rows g and g + 8 for lane 4g + t, and of every eight
 // keys or channels the columns 2t and 2t + 1. That is how every tensor core lays out its results.
+// Scores arrive negated (quantise_queries in work.cuh).
 #pragma once
-#include "job.cuh"
-#include "rotate.cuh"
-
-// A tile's weights times its values and, in the last eight columns, its counts.
-#if HALF_ACCUMULATOR
-typedef u32 TileSums[(HEAD_DIM + 8) / 4];
-DEV float tile_sum(const TileSums& sums, int i) { return i % 2 ? widen_halves(sums[i / 2]).y : widen_halves(sums[i / 2]).x; }
-#else
-typedef float TileSums[(HEAD_DIM + 8) / 2];
-DEV float tile_sum(const TileSums& sums, int i) { return sums[i]; }
+#include "tile.cuh"
+#if COUNTED
+#include "bit_weights.cuh"
 #endif
 
-DEV u32 min_pairs(u32 a, u32 b) { u32 y; asm("min.s16x2 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b)); return y; }
-DEV u32 add_pairs(u32 a, u32 b) { u32 y; asm("add.s16x2 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b)); return y; }
-struct MinPairs { DEV u32 operator()(u32 a, u32 b) const { return min_pairs(a, b); } };
+// What, beyond the tile's own bias, hides keys from this lane's rows.
+struct Hidden {
+  u32 bits[TILE_KEYS / 32];
+  int from[2];  // under a causal mask, each row's first hidden key
+};
 
-constexpr float GENTLE_SLOPE = 128.f / 2048;
+// MAGIC + the score. mma.sync starts its sums there.
+DEV float with_magic(u32 score) { return __uint_as_float(score + WGMMA * MAGIC_BITS); }
 
-// max(0, TOP_WEIGHT_BYTE - distance x slope) for two distances. Read as fp16, the integers below 2048 are evenly
-// spaced, so this is integer arithmetic with a fractional slope, rounding and a clamp in one instruction.
-DEV u32 weight_bytes(u32 distances, u16 negated_slope) {
-  u32 bytes;
-  asm("{.reg .b32 both; mov.b32 both, {%2, %2}; fma.rn.relu.f16x2 %0, %1, both, %3;}"
-      : "=r"(bytes) : "r"(distances), "h"(negated_slope), "r"(TOP_WEIGHT_BYTE * 0x10001));
-  return bytes;
+// Both of these set x to the log2 of each weight, and `best` to each row's best score in octaves.
+DEV void plain_exponents(float (&x)[64], float (&best)[2], const u32 (&scores)[64], const float (&octaves)[2]) {
+  UNROLL for (int r = 0; r < 2; r++) {
+    int lowest[2] = {(int)scores[2 * r], (int)scores[2 * r + 1]};
+    UNROLL for (int j = 1; j < 16; j++) lowest[j % 2] = min(min(lowest[j % 2], (int)scores[4 * j + 2 * r]), (int)scores[4 * j + 2 * r + 1]);
+    const float first = with_magic(across_lanes<1, 4>(min(lowest[0], lowest[1]), Min()));
+    best[r] = (MAGIC - first) * octaves[r];
+    // Past this slope INT8's noise is a whole octave, and the offset's own rounding could overflow a weight.
+    const float slope = fminf(octaves[r], 0x1p-8f), offset = fmaf(first, slope, TOP_OCTAVES);
+    UNROLL for (int i = 0; i < 64; i++)
+      if (i / 2 % 2 == r) x[i] = fmaf(with_magic(scores[i]), -slope, offset);
+  }
 }
 
-// Rounds two rows of Q to INT8 operands, negated: the best key then has the lowest score, and every other key's
-// distance from it is one addition. Returns each row's octaves per 256 units of score, but for K's scale.
-DEV float2 quantise_queries(u32 (&operands)[HEAD_DIM / 8], const LaneRow (&rows)[2], float scale) {
-  float x[2][LANE_CHANNELS], step[2];
-  rotate(x, rows);
-  UNROLL for (int r = 0; r < 2; r++) {
-    step[r] = across_lanes<1, 4>(int8_step(x[r]), Max());
-    const float inverse = __fdividef(scale < 0 ? 1.f : -1.f, step[r]);
-    UNROLL for (int i = 0; i < HEAD_DIM / 16; i++) operands[2 * i + r] = round_to_int8(x[r] + 4 * i, inverse);
+DEV void masked_exponents(float (&x)[64], float (&best)[2], const u32 (&scores)[64], const float (&octaves)[2],
+                          u32 tile, const Hidden& hidden) {
+  const int column = afresh(threadIdx.x) % 4 * 2;
+  const int from[2] = {hidden.from[0] - column, hidden.from[1] - column};
+  best[0] = best[1] = -HUGE_FLOAT;
+  UNROLL for (int j = 0; j < 16; j++) {
+    const float2 bias = load_shared_pair(tile + TILE_BIAS + 4 * (8 * j + column));
+    const u32 bits = hidden.bits[j / 4] >> column;
+    UNROLL for (int i = 4 * j; i < 4 * j + 4; i++) {
+      const int r = i / 2 % 2, key = 8 * j + i % 2;
+      const bool is_hidden = (bits & 1u << key % 32) || key >= from[r];
+      x[i] = is_hidden ? MINUS_INFINITY : fmaf(MAGIC - with_magic(scores[i]), octaves[r], i % 2 ? bias.y : bias.x);
+      best[r] = max_or_nan(best[r], x[i]);
+    }
   }
-  const float octaves = fabsf(scale) * (256 * LOG2_E / HEAD_DIM);
-  return {step[0] * octaves, step[1] * octaves};
+  UNROLL for (int r = 0; r < 2; r++) best[r] = across_lanes<1, 4>(best[r], Max());
+  UNROLL for (int i = 0; i < 64; i++) x[i] = (x[i] - best[i / 2 % 2]) + TOP_OCTAVES;
 }
 
 struct Softmax {
-  float output[HEAD_DIM / 2] = {}, rescale[2];
-  // Output and total are in units of 2^level, the latest tile's best score. Each tile's weights refer to its own
+  float output[HEAD_DIM / 2] = {};
+  // Output and total are in units of 2^level, which follows the latest tile. Each tile's weights refer to its own
   // best key, so a long flat tail behind one strong key keeps its precision.
-  // Registers are scarce: even lanes keep these two for their first row, odd lanes for their second.
-  float total = 0, level = -HUGE_FLOAT;
+  // Registers are scarce: even lanes keep these for their first row, odd lanes for their second.
+  float total = 0, level = -HUGE_FLOAT, v_boost;
+  float rescale[2];
+  bool odd;
 
-  // Turns negated scores into FP8 weights. An e4m3 byte is close to 8 log2(x) + 56, so the bytes are a linear
-  // function of the scores and the exp unit is left out. Each token of the tile stands for 2^extra_octaves keys.
-  DEV void weigh(u32 (&weights)[16], const u32 (&scores)[64], float2 q_octaves, float k_scale, float extra_octaves, bool odd) {
-    // Without its lowest byte, which lies under INT8's own noise, a score fits 16 bits and two share an instruction.
-    u32 pairs[2][16], lowest[2];
-    UNROLL for (int r = 0; r < 2; r++) {
-      UNROLL for (int j = 0; j < 16; j++) pairs[r][j] = __byte_perm(scores[4 * j + 2 * r], scores[4 * j + 2 * r + 1], 0x6521);
-      lowest[r] = pairs[r][0];
-      UNROLL for (int j = 1; j < 16; j++) lowest[r] = min_pairs(lowest[r], pairs[r][j]);
-    }
-    const u32 lane_lowest = min_pairs(__byte_perm(lowest[0], lowest[1], 0x5410), __byte_perm(lowest[0], lowest[1], 0x7632));
-    const u32 best = add_pairs(~across_lanes<1, 4>(lane_lowest, MinPairs()), 0x10001);
-    UNROLL for (int r = 0; r < 2; r++)
-      UNROLL for (int j = 0; j < 16; j++) pairs[r][j] = add_pairs(pairs[r][j], __byte_perm(best, 0, r ? 0x3232 : 0x1010));
+  DEV Softmax(bool odd) : odd(odd) {}
 
-    const float octaves[2] = {q_octaves.x * k_scale, q_octaves.y * k_scale};
-    float slopes[2] = {fminf(8 * octaves[0], 128.f), fminf(8 * octaves[1], 128.f)};
-    // At a gentle slope, distances past 2047 still carry weight: count them in eights.
-    if (__any_sync(WHOLE_WARP, fminf(slopes[0], slopes[1]) < GENTLE_SLOPE))
+  // `find_hidden` is only called for a tile that is masked or has a bias.
+  template <typename FindHidden>
+  DEV void weigh(Weights& weights, const u32 (&scores)[64], float2 q_octaves, u32 tile, const Header& header,
+                 bool masked, FindHidden find_hidden) {
+    const float octaves[2] = {q_octaves.x * header.k_step, q_octaves.y * header.k_step};
+    masked = GENERAL && (masked || header.has_bias);
+#if COUNTED
+    if (!masked) return move_level(weigh_by_bits(weights, scores, octaves, odd), header);
+#endif
+    float x[64], best[2], sums[2] = {};
+    if (masked) masked_exponents(x, best, scores, octaves, tile, find_hidden());
+    else plain_exponents(x, best, scores, octaves);
+    move_level(odd ? best[1] : best[0], header);
+    UNROLL for (int u = 0; u < 8; u++)
       UNROLL for (int r = 0; r < 2; r++) {
-        const bool gentle = slopes[r] < GENTLE_SLOPE;
-        UNROLL for (int j = 0; j < 16; j++) pairs[r][j] = gentle ? (pairs[r][j] + 0x40004) >> 3 & 0x1FFF1FFF : pairs[r][j];
-        slopes[r] *= gentle ? 8 : 1;
+        float four[4];
+        UNROLL for (int i = 0; i < 4; i++) four[i] = exp2_fast(x[8 * u + 2 * r + i % 2 + i / 2 * 4]);
+        sums[r] += (four[0] + four[1]) + (four[2] + four[3]);
+        u32 words[VALUE_BYTES];
+        round_for_pv(words, four);
+        UNROLL for (int i = 0; i < VALUE_BYTES; i++) weights[2 * (VALUE_BYTES * u + i) + r] = words[i];
       }
-    u16 negated[2];
-    asm("{.reg .b32 both; cvt.rn.f16x2.f32 both, %3, %2; mov.b32 {%0, %1}, both;}"
-        : "=h"(negated[0]), "=h"(negated[1]) : "f"(-slopes[0]), "f"(-slopes[1]));
-    move_level(fmaf(((int)(odd ? best : best << 16) >> 16) - 0.5f, odd ? octaves[1] : octaves[0], extra_octaves));
-    UNROLL for (int r = 0; r < 2; r++)
-      UNROLL for (int u = 0; u < 8; u++)
-        weights[2 * u + r] = __byte_perm(weight_bytes(pairs[r][2 * u], negated[r]), weight_bytes(pairs[r][2 * u + 1], negated[r]), 0x6420);
+    if (!SUM_IN_PRODUCT) total += ((odd ? sums[1] : sums[0]) + __shfl_xor_sync(WHOLE_WARP, odd ? sums[0] : sums[1], 1)) * header.v_boost;
   }
 
-  // A tile more than 50 octaves under the total counts as 50 under: still nothing, and nothing overflows.
-  DEV void move_level(float tile_best) {
-    const float next = max_or_nan(tile_best, level + (log2_fast(total) - 58));
+  // A tile very far under the total is lifted to where it is still nothing, so that nothing overflows.
+  DEV void move_level(float tile_best, const Header& header) {
+    const float next = max_or_nan(tile_best + header.v_octaves, level + (log2_fast(row_total()) - 90));
     const float factor = exp2_fast(level - next);
-    level = next;
-    UNROLL for (int r = 0; r < 2; r++) rescale[r] = __shfl_sync(WHOLE_WARP, factor, r, 2);
+    level = next, total *= factor, v_boost = header.v_boost;
+    UNROLL for (int r = 0; r < 2; r++) rescale[r] = of_row(factor, r);
   }
 
-  // The tensor cores' own FP8 accumulator is too short for long sequences, so tiles are added up here.
-  DEV void add(const TileSums& sums, bool odd) {
+  // The tensor cores' own accumulators are too short for long sequences, so tiles are added up here.
+  DEV void add(const TileSums& sums) {
     UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) output[i] = fmaf(output[i], rescale[i / 2 % 2], tile_sum(sums, i));
-    total = odd ? fmaf(total, rescale[1], tile_sum(sums, HEAD_DIM / 2 + 2)) : fmaf(total, rescale[0], tile_sum(sums, HEAD_DIM / 2));
+    if (SUM_IN_PRODUCT) total = fmaf(odd ? tile_sum(sums, SUMS - 2) : tile_sum(sums, SUMS - 4), v_boost, total);
   }
 
-  // Undoes V's quantisation and writes the rows that exist. pack_values chose this order of channels.
-  DEV void store(char* const (&rows)[2], const Channels& channels) const {
-    float inverse[2];
-    UNROLL for (int r = 0; r < 2; r++) inverse[r] = __shfl_sync(WHOLE_WARP, __fdividef(1.f, total), r, 2);
-    UNROLL for (int i = 0; i < LANE_CHUNKS; i++) {
-      const int chunk = 4 * i + threadIdx.x % 4;
-      float scale[8], offset[8];
-      UNROLL for (int half = 0; half < 2; half++) {
-        *(float4*)(scale + 4 * half) = __ldg((const float4*)channels.v_scale + 2 * chunk + half);
-        *(float4*)(offset + 4 * half) = __ldg((const float4*)channels.v_offset + 2 * chunk + half);
-      }
-      UNROLL for (int r = 0; r < 2; r++) {
-        float x[8];
-        UNROLL for (int j = 0; j < 8; j++) x[j] = fmaf(output[4 * (i / 2 * 8 + j) + 2 * r + i % 2] * inverse[r], scale[j], offset[j]);
-        if (rows[r]) ((uint4*)rows[r])[chunk] = {narrow(x[0], x[1]), narrow(x[2], x[3]), narrow(x[4], x[5]), narrow(x[6], x[7])};
-      }
-    }
-  }
+  // Summed by the lanes, two of them each hold half of a row's keys.
+  DEV float row_total() const { return SUM_IN_PRODUCT ? total : total + __shfl_xor_sync(WHOLE_WARP, total, 2); }
+  DEV static float of_row(float x, int r) { return __shfl_sync(WHOLE_WARP, x, r, 2); }
 };
-
-// In a tile of summaries, zeroes the weights of the key tiles that were attended exactly. `kept` has their 128 bits.
-DEV void silence_kept(u32 (&weights)[16], const u32* kept) {
-  UNROLL for (int u = 0; u < 8; u++) {
-    const u32 bits = __ldg(kept + u / 2) >> (u % 2 * 16 + threadIdx.x % 4 * 2);
-    const u32 flags = (bits & 1) | (bits & 2) << 7 | (bits & 0x100) << 8 | (bits & 0x200) << 15;
-    UNROLL for (int r = 0; r < 2; r++) weights[2 * u + r] &= ~(flags * 0xFF);
-  }
-}

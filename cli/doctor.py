@@ -1,0 +1,124 @@
+"""`attention-patch doctor`: what this machine has, what each mode will run on it, and whether the kernels are right."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import platform
+from typing import Any
+
+import torch
+
+from ..kernels import selftest
+from ..kernels.call import MODES
+from ..kernels.cards import ARITHMETIC, card_of
+from ..kernels.cuda import cache
+from ..kernels.describe import describe
+from ..kernels.dispatch import run_kernel
+from ..kernels.errors import KernelError
+from ..kernels.machine import forced_backend, machine_of, nvrtc_version, set_aside, triton_version
+from ..kernels.plan import Plan, obstacle, plan
+
+FORMAT_VERSION = 1
+TYPICAL_SHAPE = (1, 12, 32760, 128)
+"""Wan 1.3B at 480p."""
+
+
+def print_report(as_json: bool) -> int:
+    """Returns 1 if a kernel failed its self-test, and 2 if the report could not be made."""
+    try:
+        facts = report()
+    except ValueError as error:
+        print(json.dumps({"error": str(error)}) if as_json else f"attention-patch: {error}")
+        return 2
+    print(json.dumps(facts, indent=2) if as_json else _text(facts))
+    return int(any(test["result"] == "failed" for card in facts["cards"] for test in card["self_tests"]))
+
+
+def report() -> dict[str, Any]:
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    other = torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    nvrtc = nvrtc_version()
+    versions = {
+        "attention_patch": _own_version(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "nvrtc": nvrtc and "{}.{}".format(*nvrtc),
+        "triton": triton_version(),
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "system": platform.platform(),
+        "versions": versions,
+        "cache": str(cache.folder()),
+        "forced_backend": forced_backend(),
+        "cards": [_card(device) for device in devices or [other]],
+    }
+
+
+def _own_version() -> str | None:
+    try:
+        return importlib.metadata.version("comfyui-attention-patch")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _card(device: torch.device) -> dict[str, Any]:
+    card = card_of(device)
+    # First, so that the modes reflect any kernel that fails.
+    self_tests = [
+        _self_test(device, Plan(mode, backend, pv))
+        for backend, kernels in card.architecture.kernels.items()
+        for mode, options in ARITHMETIC.items()
+        for pv in options
+        if pv in kernels
+    ]
+    modes = {mode: _mode(device, mode) for mode in MODES}
+    facts = {"device": str(device), "name": card.name, "family": card.family, "sm": card.sm}
+    return facts | {"modes": modes, "self_tests": self_tests}
+
+
+def _self_test(device: torch.device, kernel: Plan) -> dict[str, Any]:
+    assert kernel.backend and kernel.pv
+    facts = {"backend": kernel.backend, "pv": kernel.pv.value, "error": None}
+    if reason := obstacle(machine_of(device), kernel.backend, kernel.pv):
+        return facts | {"result": "unavailable", "reason": reason}
+    dense = selftest.Trial(device, kernel, torch.bfloat16, 128)
+    sparse = selftest.Trial(device, Plan("sla", kernel.backend, kernel.pv), torch.bfloat16, 128, "summarize")
+    try:
+        error = max(selftest.error_of(trial, run_kernel) for trial in (dense, sparse))
+    except KernelError as failure:
+        set_aside(device, kernel.backend, kernel.pv, str(failure))
+        return facts | {"result": "failed", "reason": str(failure)}
+    return facts | {"result": "passed", "error": round(error, 4), "reason": None}
+
+
+def _mode(device: torch.device, mode: str) -> dict[str, Any]:
+    x = torch.empty(TYPICAL_SHAPE, dtype=torch.bfloat16, device="meta")
+    chosen = plan(describe(x, x, x, mode=mode, regroup=False), machine_of(device))
+    runs = chosen if isinstance(chosen, Plan) else Plan("dense", reason=chosen.reason)
+    return {
+        "runs": runs.mode,
+        "backend": runs.backend or "torch",
+        "pv": runs.pv and runs.pv.value,
+        "reason": runs.reason,
+    }
+
+
+def _text(facts: dict[str, Any]) -> str:
+    lines = [
+        facts["system"],
+        ", ".join(f"{name} {version or 'not found'}" for name, version in facts["versions"].items()),
+    ]
+    lines.append(f"Kernel cache: {facts['cache']}")
+    for card in facts["cards"]:
+        lines += ["", f"{card['device']}: {card['name']} (family: {card['family']})", f"Modes, at {TYPICAL_SHAPE}:"]
+        for mode, row in card["modes"].items():
+            pv, reason = f", {row['pv']} PV" if row["pv"] else "", f" ({row['reason']})" if row["reason"] else ""
+            lines.append(f"  {mode:9}{row['runs']} on {row['backend']}{pv}{reason}")
+        lines.append("Self-tests:" if card["self_tests"] else "Self-tests: none, because no kernel runs here.")
+        for test in card["self_tests"]:
+            detail = test["reason"] or f"error {test['error']}"
+            lines.append(f"  {test['backend']:7}{test['pv']:30}{test['result']}: {detail}")
+    return "\n".join(lines)

@@ -1,0 +1,84 @@
+"""Takes a checked call to its back end: plan, self-test, run, and plan again if the kernel fails."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import blockwise, exact, reference, selftest
+from .call import Call
+from .cuda import launch
+from .errors import KernelError
+from .machine import machine_of, set_aside
+from .operands import in_16_byte_chunks, mask_shift
+from .plan import Plan, Refusal, plan
+from .record import Run, record
+
+
+class Result(NamedTuple):
+    out: Tensor
+    """(batch, heads, tokens, head_dim), whatever the caller's layout."""
+    lse: Tensor | None
+    run: Run
+
+
+def dispatch(call: Call) -> Result:
+    """Falls back on exact attention, and records what ran."""
+    result = attempt(call)
+    if isinstance(result, Refusal):
+        result = execute(call, Plan("dense", reason=result.reason))
+    record(result.run)
+    return result
+
+
+def attempt(call: Call) -> Result | Refusal:
+    """A refusal leaves the choice of fallback to the caller."""
+    insisted = call.strict and call.mode != "auto"
+    while isinstance(chosen := plan(call, machine_of(call.q.device)), Plan):
+        if chosen.backend is None or chosen.pv is None:
+            return execute(call, chosen)
+        try:
+            selftest.check_once(call, chosen, run_kernel)
+            return execute(call, chosen)
+        except KernelError as error:
+            set_aside(call.q.device, chosen.backend, chosen.pv, str(error))
+        except torch.cuda.OutOfMemoryError:
+            if insisted:
+                raise
+            return Refusal("out of memory for the kernel's scratch space")
+    if insisted:
+        raise KernelError(f"mode {call.mode} cannot run with strict on: {chosen.reason}")
+    return chosen
+
+
+def execute(call: Call, chosen: Plan) -> Result:
+    backend = chosen.backend
+    if backend is None:
+        out, lse, backend = exact.attend(call)
+    elif chosen.pv is None:
+        out, lse = blockwise.attend(call)
+    else:
+        out, lse = run_kernel(call, chosen)
+    return Result(out, lse, Run(call.mode, chosen.mode, backend, chosen.reason))
+
+
+def run_kernel(call: Call, chosen: Plan) -> tuple[Tensor, Tensor | None]:
+    assert chosen.backend and chosen.pv
+    if call.mode == "sla" and chosen.mode != "sla":
+        call = replace(call, mode=chosen.mode)
+    if chosen.backend == "reference":
+        out, lse = reference.attend(call, chosen.pv)
+    elif chosen.backend == "triton":
+        from .triton import launch as triton_launch
+
+        out, lse = triton_launch.attend(in_16_byte_chunks(call))
+    else:
+        out, lse = launch.attend(in_16_byte_chunks(call), chosen.backend, chosen.pv)
+    if (out.dtype, out.shape) != (call.q.dtype, call.q.shape):
+        out = call.new_output().copy_(out[..., : call.q.shape[3]])
+    if lse is not None and call.mask is not None and call.mask.is_floating_point():
+        lse += mask_shift(call.mask)
+    return out, lse

@@ -1,0 +1,55 @@
+"""Nothing that happens to the kernel cache costs more than a compilation."""
+
+import subprocess
+import sys
+
+import pytest
+
+from attention_patch.kernels.cards import PV
+from attention_patch.kernels.cuda import cache, nvrtc, variants
+
+FILL_AND_READ = """
+import runpy, sys
+cache = runpy.run_path(sys.argv[1])
+for key in map(str, range(200)):
+    assert cache["read_or_build"](key, lambda: key.encode() * 100_000) == key.encode() * 100_000
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTENTION_PATCH_CACHE", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+def test_the_cache_follows_the_variant_and_the_source(folder, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: compiled.append(1) or (bytes(len(compiled)), ""))
+    first, second = list(variants.all_variants(90, "wgmma", PV.FP8))[:2]
+    assert [len(variants.cubin(variant)) for variant in (first, second, first, second)] == [1, 2, 1, 2]
+    edited = variants.sources() | {"common.cuh": b"// edited"}
+    monkeypatch.setattr(variants, "sources", lambda: edited)
+    assert len(variants.cubin(first)) == 3
+    monkeypatch.setattr(nvrtc, "version", lambda: (99, 0))
+    assert len(variants.cubin(first)) == 4
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
+def test_a_damaged_file_is_built_again(folder, damage):
+    cache.read_or_build("key", lambda: b"first")
+    (path,) = folder.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert cache.read_or_build("key", lambda: b"second") == b"second"
+    assert cache.read_or_build("key", lambda: b"third") == b"second"
+
+
+def test_a_cache_that_cannot_be_written(folder, caplog):
+    folder.write_text("a file in the way")
+    assert cache.read_or_build("key", lambda: b"built") == b"built"
+    assert "compiled at every start" in caplog.text
+
+
+def test_processes_that_fill_it_at_once(folder):
+    processes = [subprocess.Popen([sys.executable, "-c", FILL_AND_READ, cache.__file__]) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    assert [path.suffix for path in folder.iterdir()] == [".kernel"] * 200

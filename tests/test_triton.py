@@ -1,0 +1,74 @@
+"""The Triton back end without a GPU: compiled for every architecture, and run in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import MAX_INT8_ERROR, normal
+
+from attention_patch.kernels.cards import ARCHITECTURES
+from attention_patch.kernels.describe import describe, describe_varlen
+from attention_patch.kernels.triton import launch
+from tools import fp64
+from tools.checkout import ROOT
+
+triton = pytest.importorskip("triton")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def calls(dtype, head_dim):
+    """Between them, these take every branch of the kernels. Each comes with its exact result."""
+    q, k, v = normal(1, 2, 200, 600, head_dim, dtype, key_heads=1)
+    yield describe(q, k, v), fp64.attention(q, k, v)
+    yield describe(q, k, v, mode="sla", sparsity=0.6), fp64.sparse_attention(q, k, v, 0.6, "summarize")
+    mask, blocks = torch.arange(600) % 3 > 0, torch.arange(10) != 1
+    bias = (mask & blocks.repeat_interleave(64)[:600]).expand(200, -1).tril().log()
+    masks = {"causal": True, "mask": mask, "block_mask": blocks, "block_size": (128, 64)}
+    yield describe(q, k, v, return_lse=True, **masks), fp64.attention(q, k, v, bias=bias)
+    bias = torch.block_diag(torch.ones(30, 400), torch.ones(170, 200)).log()
+    starts = torch.tensor([0, 30, 200]), torch.tensor([0, 400, 600])
+    yield describe_varlen(*(x[0].transpose(0, 1) for x in (q, k, v)), *starts), fp64.attention(q, k, v, bias=bias)
+
+
+def test_in_the_interpreter():
+    if INTERPRETED:
+        # The interpreter gets bf16 products wrong.
+        assert all(
+            fp64.error(launch.attend(call)[0], exact) <= MAX_INT8_ERROR for call, exact in calls(torch.float16, 40)
+        )
+    else:
+        # Triton reads the variable once, when it is imported.
+        command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_in_the_interpreter"]
+        assert (
+            subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, cwd=ROOT, check=False).returncode == 0
+        )
+
+
+@pytest.mark.parametrize("sm", ARCHITECTURES)
+def test_compiles_for_every_architecture(sm, monkeypatch, tmp_path):
+    from triton.backends.compiler import GPUTarget
+
+    # Triton keeps what it compiles by device, so each architecture poses as one of its own.
+    absent_card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", sm, 32),
+        get_current_device=lambda: sm,
+        get_current_stream=lambda _: 0,
+    )
+    run, compiled = triton.JITFunction.run, []
+
+    def compile_only(kernel, *arguments, **options):
+        compiled.append(run(kernel, *arguments, **options | {"warmup": True}))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", absent_card)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    for dtype, head_dim in ((torch.bfloat16, 128), (torch.float16, 64)):
+        for call, _ in calls(dtype, head_dim):
+            launch.attend(call)
+    assert {kernel.name for kernel in compiled} == {"sum_tiles", "quantise_keys", "attend"}
+    for kernel in compiled:
+        assert kernel.metadata.shared <= ARCHITECTURES[sm].shared_kilobytes * 1024
+        assert kernel.name != "attend" or any(int8 in kernel.asm["ptx"] for int8 in ("s32.s8.s8", "kind::i8"))
