@@ -102,6 +102,7 @@ def measure(shape: Shape, settings: dict[str, dict[str, Any]], rounds: int, roun
         out = call()
         memory[name] = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / q.nbytes
         errors[name] = sampled_error(out, q, k, v, SETTINGS.get(name, {}))
+        del out
         if not errors[name] <= (MAX_SUMMARIZE_ERROR if "summarize" in name else MAX_ERROR):
             raise SystemExit(f"{name} is wrong at {shape}, so it is not timed: its error is {errors[name]}")
 

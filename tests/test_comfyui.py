@@ -31,6 +31,8 @@ def comfyui(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(comfyui):
+    # On Hopper, torch picks another kernel for a process's first attention call, with or without this pack.
+    wan.sample(comfyui, wan.workflow(VIDEO))
     return wan.sample(comfyui, wan.workflow(VIDEO)).latent
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from support import MAX_INT8_ERROR, normal
@@ -33,6 +34,13 @@ def calls(dtype, head_dim):
     yield describe_varlen(*(x[0].transpose(0, 1) for x in (q, k, v)), *starts), fp64.attention(q, k, v, bias=bias)
 
 
+def release(module):
+    return tuple(map(int, module.__version__.split(".")[:2]))
+
+
+@pytest.mark.skipif(
+    release(triton) < (3, 7) and release(numpy) >= (2, 4), reason="this interpreter crashes on this numpy"
+)
 def test_in_the_interpreter():
     if INTERPRETED:
         # The interpreter gets bf16 products wrong.

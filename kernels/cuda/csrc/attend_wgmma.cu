@@ -72,7 +72,7 @@ DEV void consume(const Job& job) {
       TileSums sums;
       start_pv(sums, weights, ring.tile);
       products_wait(), pin(sums);
-      barrier_arrive_once_per_warp(ring.emptied());
+      barrier_arrive(ring.emptied());
       queries.fetch();
       softmax.add(sums);
       ring.advance();
@@ -83,7 +83,7 @@ DEV void consume(const Job& job) {
 
 extern "C" __global__ __launch_bounds__(128 * (CONSUMERS + 1), 1) void attend(const __grid_constant__ Job job) {
   if (threadIdx.x == 0) {
-    for (Ring ring; ring.phase == 0; ring.advance()) barrier_init(ring.filled(), 1), barrier_init(ring.emptied(), 4 * CONSUMERS);
+    for (Ring ring; ring.phase == 0; ring.advance()) barrier_init(ring.filled(), 1), barrier_init(ring.emptied(), 128 * CONSUMERS);
     publish_to_copy_engine();
   }
   __syncthreads();

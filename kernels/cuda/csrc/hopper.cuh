@@ -5,10 +5,7 @@
 DEV void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
 }
-DEV void barrier_arrive_once_per_warp(u32 barrier) {
-  __syncwarp();
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier) : "memory");
-}
+DEV void barrier_arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
 DEV void barrier_wait(u32 barrier, u32 phase) {
   asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
                ::"r"(barrier), "r"(phase) : "memory");
