@@ -4,8 +4,9 @@ import random
 
 import pytest
 import torch
+from support import normal
 
-from attention_patch import last_run
+from attention_patch import attention, last_run
 from tools import fp64
 
 both_kinds = pytest.mark.parametrize("skipped", ["drop", "summarize"])
@@ -89,3 +90,13 @@ def test_padding_is_neither_chosen_nor_summarised(kernel, skipped):
 @both_kinds
 def test_unequal_lengths_with_more_queries_than_one_router_takes(kernel, skipped):
     assert_matches(kernel, *kernel.normal(1, 1, 4680, 9360, 64), 0.9, skipped)
+
+
+def test_every_row_sees_a_prefix_that_is_to_be_kept(monkeypatch):
+    """Its block's mean hides it from the router, so top-k alone would lose it."""
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "reference")
+    q, k, v = normal(1, 1, 256, 19 + 8192, 64)
+    q[..., 0], k[:, :, :19, 0], k[:, :, 19:128, 0], v[:, :, :19] = 8, 8, -8, 5
+    options, exact = {"mode": "sla", "sparsity": 0.9, "regroup": False}, fp64.attention(q, k, v)
+    assert fp64.error(attention(q, k, v, **options), exact) > 0.5
+    assert fp64.worst_row_error(attention(q, k, v, keep=[(0, 19)], **options), exact) < 0.1
