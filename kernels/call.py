@@ -60,6 +60,11 @@ class Call:
     sequences: Sequences | None = None
 
     @property
+    def insists(self) -> bool:
+        """Whether only the named mode's kernel will do. `auto` names none."""
+        return self.strict and self.mode != "auto"
+
+    @property
     def needs_gradients(self) -> bool:
         return needs_gradients(self.q, self.k, self.v, self.mask)
 

@@ -36,7 +36,6 @@ def dispatch(call: Call) -> Result:
 
 def attempt(call: Call) -> Result | Refusal:
     """A refusal leaves the choice of fallback to the caller."""
-    insisted = call.strict and call.mode != "auto"
     while isinstance(chosen := plan(call, machine_of(call.q.device)), Plan):
         if chosen.backend is None or chosen.pv is None:
             return execute(call, chosen)
@@ -46,10 +45,10 @@ def attempt(call: Call) -> Result | Refusal:
         except KernelError as error:
             set_aside(call.q.device, chosen.backend, chosen.pv, str(error))
         except torch.cuda.OutOfMemoryError:
-            if insisted:
+            if call.insists:
                 raise
             return Refusal("out of memory for the kernel's scratch space")
-    if insisted:
+    if call.insists:
         raise KernelError(f"mode {call.mode} cannot run with strict on: {chosen.reason}")
     return chosen
 

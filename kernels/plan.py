@@ -44,24 +44,23 @@ def plan(call: Call, machine: Machine) -> Plan | Refusal:
     if reason := _call_limit(call, simulated=forced == "reference"):
         return Refusal(reason)
 
-    insisted = call.strict and call.mode != "auto"
     notes = []
     if call.is_sparse and (reason := _sparse_limit(call)):
         call, notes = replace(call, sparsity=0), [reason]
     elif call.is_sparse and call.regroup:
         notes = ["this release cannot regroup tokens; turn regroup off"]
-    if notes and insisted:
+    if notes and call.insists:
         return Refusal(notes[0])
 
     for backend in backends:
         listed = REFERENCE_KERNELS if backend == "reference" else card.architecture.kernels.get(backend, {})
-        for mode, pv in _candidates(call.mode, listed, insisted):
+        for mode, pv in _candidates(call.mode, listed, call.insists):
             if reason := obstacle(machine, backend, pv):
                 notes.append(reason)
                 continue
             if call.mode in ARITHMETIC and listed.keys().isdisjoint(ARITHMETIC[call.mode]):
                 notes.append(f"{card.name} has no {call.mode} kernel on {backend}")
-            if not (forced or insisted or beats_dense(call, card, backend, listed[pv])):
+            if not (forced or call.insists or beats_dense(call, card, backend, listed[pv])):
                 return Plan("dense", reason=_joined([*notes, "exact attention is as fast for this call"]))
             return Plan("sla" if call.is_sparse else mode, backend, pv, _joined(notes) or None)
     return Refusal(_joined(notes) or f"{card.name} has no {call.mode} kernel on {' or '.join(backends)}")

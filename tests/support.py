@@ -59,11 +59,11 @@ class Kernel:
         """On unit-normal inputs."""
         return MAX_ERROR if self.pv in (PV.FP8, PV.FP8_HALF) else MAX_INT8_ERROR
 
-    def param(self, *values):
+    def param(self):
         usable = self.backend == "reference" or self.pv in CARD.architecture.kernels.get(self.backend, {})
         marks = [pytest.mark.gpu] * (self.backend != "reference")
         marks.append(pytest.mark.skipif(not usable, reason="this card has no such kernel"))
-        return pytest.param(self, *values, id="-".join(map(str, (self, *values))), marks=marks)
+        return pytest.param(self, id=str(self), marks=marks)
 
     def normal(self, *shape, **options):
         return normal(*shape, device=self.device, **options)
