@@ -13,7 +13,14 @@ if TYPE_CHECKING:
     from .kernels import *  # noqa: F403
 
 WEB_DIRECTORY = "web"
-_OTHER_NAMES = ("KernelError", "Run", "last_run", "replace_sageattention")
+_OTHER_NAMES = (
+    "KernelError",
+    "Run",
+    "SageSparseLinearAttention",
+    "SparseLinearAttention",
+    "last_run",
+    "replace_sageattention",
+)
 
 
 def __getattr__(name: str) -> Any:

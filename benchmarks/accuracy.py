@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import statistics
 import sys
 from pathlib import Path
@@ -16,11 +17,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from attention_patch import attention
+from attention_patch import attention, last_run
 from tools import fp64
 from tools.checkout import ROOT
 
-from .peers import peers
+from .peers import peers, sparse_peers
 
 LAYERS, HEADS, PIXELS = (1, 4, 7, 10), [0, 2, 4], 1260
 
@@ -53,15 +54,23 @@ def measure(recording: Path) -> None:
     kernels = peers()
     for mode in ("dense", "sage2", "sage2++", "int8"):
         kernels[mode] = functools.partial(attention, mode=mode, strict=True)
+    kernels |= sparse_peers(kept=0.1)
+    for skipped, regroup in itertools.product(("drop", "summarize"), (False, True)):
+        options: dict[str, Any] = {"sparsity": 0.9, "skipped": skipped, "regroup": regroup}
+        kernels[f"sla {skipped}{', regroup' * regroup}"] = functools.partial(
+            attention, mode="sla", strict=True, **options
+        )
 
     errors: dict[str, list[float]] = {name: [] for name in kernels}
     for q, k, v in zip(*(tensors[name].split(1, 1) for name in "qkv"), strict=True):
         exact = fp64.attention(q, k, v)
         for name, kernel in kernels.items():
             errors[name].append(fp64.error(kernel(q, k, v), exact))
-    print(f"{'':20}{'mean':>8}  each head, from early to late layers")
+    print(f"{'':30}{'mean':>8}  each head, from early to late layers")
     for name, heads in errors.items():
-        print(f"{name:20}{statistics.mean(heads):8.4f} ", *(f"{error:.4f}" for error in heads))
+        print(f"{name:30}{statistics.mean(heads):8.4f} ", *(f"{error:.4f}" for error in heads))
+    if run := last_run():
+        print(f"\nAt sparsity 0.9, sla computed {run.exact_share:.1%} of the pairs of blocks exactly.")
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import functools
 import statistics
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from attention_patch import attention
+from attention_patch.kernels.cuda import regroup
 from tools import fp64
 
 from .peers import peers
@@ -24,8 +26,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "sage2": {"mode": "sage2"},
     "sage2++": {"mode": "sage2++"},
     "int8": {"mode": "int8"},
-    "sla 0.9 drop": {"mode": "sla", "sparsity": 0.9, "skipped": "drop"},
-    "sla 0.9 summarize": {"mode": "sla", "sparsity": 0.9, "skipped": "summarize"},
+    "sla 0.9 drop": {"mode": "sla", "sparsity": 0.9, "skipped": "drop", "regroup": False},
+    "sla 0.9 summarize": {"mode": "sla", "sparsity": 0.9, "skipped": "summarize", "regroup": False},
+    "sla 0.9 defaults": {"mode": "sla", "sparsity": 0.9, "skipped": "summarize", "regroup": True},
 }
 Shape = tuple[int, int, int, int, int]
 """batch, heads, queries, keys, head_dim"""
@@ -73,16 +76,32 @@ def interleave(calls: dict[str, Callable[[], object]], rounds: int, round_ms: fl
     return times
 
 
-def sampled_error(out: Tensor, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> float:
+def with_its_orders(call: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The output and, if the call regrouped, its order of queries and of keys."""
+    orders: list[Tensor] = []
+
+    def find(*arguments: Any, original: Callable[..., tuple[Tensor, Tensor]] = regroup.orders) -> list[Tensor]:
+        orders[:] = original(*arguments)
+        return orders
+
+    with mock.patch.object(regroup, "orders", find):
+        return call(), orders
+
+
+def sampled_error(out: Tensor, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], orders: list[Tensor]) -> float:
     """Over the first and last block of queries, in the first and last head."""
     last_block = (q.shape[2] - 1) // fp64.BLOCK * fp64.BLOCK
     rows, heads = [*range(fp64.BLOCK), *range(last_block, q.shape[2])], [0, -1]
-    sample = q[-1:, heads][:, :, rows], k[-1:, heads], v[-1:, heads]
+    out, q, k, v = (x[-1:, heads] for x in (out, q, k, v))
+    if orders:
+        queries, keys = (order[-1:, heads] for order in orders)
+        out, q, k, v = map(fp64.rows_in_order, (out, q, k, v), (queries, queries, keys, keys))
+    sample = q[:, :, rows], k, v
     if options.get("mode") == "sla":
         exact = fp64.sparse_attention(*sample, options["sparsity"], options["skipped"])
     else:
         exact = fp64.attention(*sample)
-    return fp64.error(out[-1:, heads][:, :, rows], exact)
+    return fp64.error(out[:, :, rows], exact)
 
 
 def measure(shape: Shape, settings: dict[str, dict[str, Any]], rounds: int, round_ms: float) -> None:
@@ -94,16 +113,17 @@ def measure(shape: Shape, settings: dict[str, dict[str, Any]], rounds: int, roun
     calls: dict[str, Callable[[], Any]] = {"cuDNN": functools.partial(cudnn, q, k, v)}
     calls |= {name: functools.partial(peer, q, k, v) for name, peer in peers().items()}
     for name, options in settings.items():
-        calls[name] = functools.partial(attention, q, k, v, regroup=False, strict=True, **options)
+        calls[name] = functools.partial(attention, q, k, v, strict=True, **options)
 
     errors, memory = {}, {}
     for name, call in calls.items():
         torch.cuda.reset_peak_memory_stats()
         out = call()
         memory[name] = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / q.nbytes
-        errors[name] = sampled_error(out, q, k, v, SETTINGS.get(name, {}))
+        out, orders = with_its_orders(call)
+        errors[name] = sampled_error(out, q, k, v, options := SETTINGS.get(name, {}), orders)
         del out
-        if not errors[name] <= (MAX_SUMMARIZE_ERROR if "summarize" in name else MAX_ERROR):
+        if not errors[name] <= (MAX_SUMMARIZE_ERROR if options.get("skipped") == "summarize" else MAX_ERROR):
             raise SystemExit(f"{name} is wrong at {shape}, so it is not timed: its error is {errors[name]}")
 
     times = interleave(calls, rounds, round_ms)

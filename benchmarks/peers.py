@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable
 
@@ -17,3 +18,19 @@ def peers() -> dict[str, Callable[..., Tensor]]:
         with contextlib.suppress(ImportError, AttributeError):
             found[name] = getattr(importlib.import_module(module), function)
     return found
+
+
+def sparse_peers(kept: float) -> dict[str, Callable[..., Tensor]]:
+    """comfy-kitchen's sparse kernel, as it comes and with its own regrouping of keys."""
+    try:
+        sol_attn = importlib.import_module("comfy_kitchen").sol_attn
+    except (ImportError, AttributeError):
+        return {}
+
+    def attend(*inputs: Tensor, **options: int) -> Tensor:
+        return sol_attn(*(x.transpose(1, 2).contiguous() for x in inputs), topk_ratio=kept, **options).transpose(1, 2)
+
+    return {
+        "comfy-kitchen sparse": attend,
+        "comfy-kitchen sparse, grouped": functools.partial(attend, key_order_from=0),
+    }

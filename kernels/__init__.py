@@ -2,6 +2,7 @@
 
 from .api import attention, attention_varlen
 from .errors import KernelError
+from .modules import SageSparseLinearAttention, SparseLinearAttention
 from .parallel import attention_sequence_parallel
 from .record import Run, last_run
 from .sageattention import (
@@ -17,6 +18,8 @@ from .sageattention import (
 __all__ = [
     "KernelError",
     "Run",
+    "SageSparseLinearAttention",
+    "SparseLinearAttention",
     "attention",
     "attention_sequence_parallel",
     "attention_varlen",

@@ -11,16 +11,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .blocks import Blocks, ceil_div
 from .errors import KernelError
+from .linear import LinearBranch
 
 MODES = ("auto", "dense", "sage2", "sage2++", "int8", "sla")
 SKIPPED = ("summarize", "drop")
 TILE = 128
-"""Keys per tile, and queries per route."""
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+"""Keys per tile, and queries per route, unless `block_size` needs half of that."""
+SPARSE_BLOCK_SIZES = (TILE // 2, TILE)
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,8 @@ class Call:
     return_lse: bool
     strict: bool
     sequences: Sequences | None = None
+    linear: LinearBranch | None = None
+    """Added to the output, on every path."""
 
     @property
     def insists(self) -> bool:
@@ -70,7 +71,35 @@ class Call:
 
     @functools.cached_property
     def is_sparse(self) -> bool:
-        return self.kept_tiles < self.key_tiles
+        """Whether sla has blocks to choose."""
+        if self.mode != "sla":
+            return False
+        keys = self.key_blocks
+        return self.linear is not None or (self._top_k < keys.free_count and self.query_blocks.free_count > 0)
+
+    @functools.cached_property
+    def query_blocks(self) -> Blocks:
+        return Blocks.keeping(self.q.shape[2], self.block_size[0], self.keep)
+
+    @functools.cached_property
+    def key_blocks(self) -> Blocks:
+        return Blocks.keeping(self.k.shape[2], self.block_size[1], self.keep)
+
+    @property
+    def _top_k(self) -> int:
+        return max(1, math.floor((1 - self.sparsity) * self.key_blocks.count + 1e-6))
+
+    @property
+    def regroups(self) -> bool:
+        return self.regroup and self.is_sparse
+
+    @property
+    def exact_share(self) -> float:
+        """The share of pairs of blocks that sla computes exactly."""
+        if not self.is_sparse or self.is_empty:
+            return 1.0
+        queries = self.query_blocks
+        return (queries.pinned_count + queries.free_count * self.kept_tiles / self.key_blocks.count) / queries.count
 
     @property
     def is_routed(self) -> bool:
@@ -91,22 +120,31 @@ class Call:
     def is_empty(self) -> bool:
         return 0 in (self.q.numel(), self.k.numel(), self.v.numel())
 
+    @property
+    def route_queries(self) -> int:
+        """The queries that share a route."""
+        return math.gcd(self.block_size[0], TILE)
+
+    @functools.cached_property
+    def tile_keys(self) -> int:
+        return math.gcd(self.block_size[1], TILE) if self.is_routed else TILE
+
     @functools.cached_property
     def key_tiles(self) -> int:
-        return ceil_div(self.k.shape[2], TILE)
+        return ceil_div(self.k.shape[2], self.tile_keys)
 
     @functools.cached_property
     def kept_tiles(self) -> int:
-        """The key tiles that each query block attends to exactly."""
-        if self.mode != "sla":
+        """The key tiles that each free query block attends to exactly, the pinned ones included."""
+        if not self.is_sparse:
             return self.key_tiles
-        return max(1, math.floor((1 - self.sparsity) * self.key_tiles + 1e-6))
+        return min(self._top_k + self.key_blocks.pinned_count, self.key_blocks.count)
 
     @functools.cached_property
     def summary_tiles(self) -> int:
         """The tiles of summaries, in which each key tile is one token."""
         summarize = self.skipped == "summarize" and self.is_sparse
-        return ceil_div(self.key_tiles, TILE) if summarize else 0
+        return ceil_div(self.key_tiles, self.tile_keys) if summarize else 0
 
     def new_output(self) -> Tensor:
         return new_output(self.q, self.v)

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .call import MODES, SKIPPED, TILE, Call, Sequences, ceil_div
+from .blocks import ceil_div
+from .call import MODES, SKIPPED, TILE, Call, Sequences
+from .linear import LinearBranch
 
 LAYOUTS = ("HND", "NHD")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -75,6 +77,21 @@ def describe(
         return_lse=bool(return_lse),
         strict=bool(strict),
     )
+
+
+def describe_trained(
+    q: Tensor, k: Tensor, v: Tensor, linear: LinearBranch, sparsity: float, block_size: Sequence[int], **options: Any
+) -> Call:
+    """SLA as it is trained: plain top-k, and the linear branch."""
+    options |= {"mode": "sla", "skipped": "drop", "regroup": False}
+    call = describe(q, k, v, sparsity=sparsity, block_size=block_size, **options)
+    for name, tensor in (("q", q), ("v", v)):
+        if tensor.shape[3] != len(linear.bias):
+            raise ValueError(f"{name} has head_dim {tensor.shape[3]}, but proj_l takes {len(linear.bias)}")
+    _check_tensor("proj_l", linear.weight, q)
+    if call.mask is not None:
+        raise ValueError("mask cannot be used with a trained linear branch, which attends to every key")
+    return replace(call, linear=linear)
 
 
 def describe_varlen(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import blockwise, exact, reference, selftest
+from . import blockwise, exact, reference, regroup, selftest, trainable
 from .call import Call
 from .cuda import launch
 from .errors import KernelError
@@ -35,7 +35,12 @@ def dispatch(call: Call) -> Result:
 
 
 def attempt(call: Call) -> Result | Refusal:
-    """A refusal leaves the choice of fallback to the caller."""
+    """A refusal leaves the choice of fallback to the caller. No other attention has a trained linear branch."""
+    result = _attempt_kernels(call)
+    return _execute_unquantised(call, result.reason) if call.linear and isinstance(result, Refusal) else result
+
+
+def _attempt_kernels(call: Call) -> Result | Refusal:
     while isinstance(chosen := plan(call, machine_of(call.q.device)), Plan):
         if chosen.backend is None or chosen.pv is None:
             return execute(call, chosen)
@@ -61,23 +66,34 @@ def execute(call: Call, chosen: Plan) -> Result:
         out, lse = blockwise.attend(call)
     else:
         out, lse = run_kernel(call, chosen)
-    return Result(out, lse, Run(call.mode, chosen.mode, backend, chosen.reason))
+    exact_share = call.exact_share if chosen.mode == "sla" else 1.0
+    return Result(out, lse, Run(call.mode, chosen.mode, backend, chosen.reason, exact_share))
+
+
+def _execute_unquantised(call: Call, why: str) -> Result:
+    out, backend, reason = trainable.attend(call)
+    why = "; ".join(dict.fromkeys(filter(None, (why, reason))))
+    return Result(out, None, Run(call.mode, "sla", backend, why, call.exact_share))
 
 
 def run_kernel(call: Call, chosen: Plan) -> tuple[Tensor, Tensor | None]:
     assert chosen.backend and chosen.pv
     if call.mode == "sla" and chosen.mode != "sla":
         call = replace(call, mode=chosen.mode)
-    if chosen.backend == "reference":
+    if chosen.backend in ("wgmma", "mma"):
+        out, lse = launch.attend(in_16_byte_chunks(call), chosen.backend, chosen.pv)
+    elif call.regroups:
+        return regroup.attend(call, lambda reordered: run_kernel(reordered, chosen))
+    elif chosen.backend == "reference":
         out, lse = reference.attend(call, chosen.pv)
-    elif chosen.backend == "triton":
+    else:
         from .triton import launch as triton_launch
 
         out, lse = triton_launch.attend(in_16_byte_chunks(call))
-    else:
-        out, lse = launch.attend(in_16_byte_chunks(call), chosen.backend, chosen.pv)
     if (out.dtype, out.shape) != (call.q.dtype, call.q.shape):
         out = call.new_output().copy_(out[..., : call.q.shape[3]])
+    if call.linear and chosen.backend not in ("wgmma", "mma"):
+        out += call.linear.attend(call.q, call.k, call.v)
     if lse is not None and call.mask is not None and call.mask.is_floating_point():
         lse += mask_shift(call.mask)
     return out, lse

@@ -24,7 +24,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor | None, str]:
     """The output, the log-sum-exp if it was asked for, and the name of the kernel that ran."""
     if call.sequences:
         return _attend_each(call)
-    if not _fits_sdpa(call):
+    if not fits_sdpa(call):
         return *blockwise.attend(call), "blockwise"
     # An additive mask in another type than q's is refused by some kernels and misread by others.
     mask = call.mask.to(call.q.dtype) if call.mask is not None and call.mask.is_floating_point() else call.mask
@@ -45,8 +45,11 @@ def _attend_each(call: Call) -> tuple[Tensor, Tensor | None, str]:
     return *blockwise.by_sequence(call, attend_one), " and ".join(sorted(names)) or "blockwise"
 
 
-def _fits_sdpa(call: Call) -> bool:
-    if call.return_lse and not (call.q.is_cuda and call.mask is None and call.q.shape[3] % 8 == 0):
+def fits_sdpa(call: Call) -> bool:
+    """Otherwise exact attention is slow. The planner also asks about tensors that are only shapes."""
+    if call.return_lse and not (
+        call.q.device.type in ("cuda", "meta") and call.mask is None and call.q.shape[3] % 8 == 0
+    ):
         return False
     if call.block_mask is not None or (call.causal and call.mask is not None):
         return False

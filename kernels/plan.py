@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .call import TILE, Call
+from .call import SPARSE_BLOCK_SIZES, Call
 from .cards import ARITHMETIC, OLDEST_NVRTC, PV
 from .cost import beats_dense
 from .machine import Machine
 
-MAX_SPARSE_KEYS = 23_552 * TILE
+MAX_SPARSE_TILES = 23_552
 """The router ranks one query block's key tiles in shared memory."""
 REFERENCE_KERNELS = {PV.FP8: 3.0, PV.FP8_HALF: 2.0, PV.INT8: 1.0}
 """It simulates Hopper's, and these numbers only rank them."""
@@ -46,9 +46,9 @@ def plan(call: Call, machine: Machine) -> Plan | Refusal:
 
     notes = []
     if call.is_sparse and (reason := _sparse_limit(call)):
+        if call.linear:
+            return Refusal(reason)
         call, notes = replace(call, sparsity=0), [reason]
-    elif call.is_sparse and call.regroup:
-        notes = ["this release cannot regroup tokens; turn regroup off"]
     if notes and call.insists:
         return Refusal(notes[0])
 
@@ -60,7 +60,7 @@ def plan(call: Call, machine: Machine) -> Plan | Refusal:
                 continue
             if call.mode in ARITHMETIC and listed.keys().isdisjoint(ARITHMETIC[call.mode]):
                 notes.append(f"{card.name} has no {call.mode} kernel on {backend}")
-            if not (forced or call.insists or beats_dense(call, card, backend, listed[pv])):
+            if not (forced or call.insists or call.linear or beats_dense(call, card, backend, listed[pv])):
                 return Plan("dense", reason=_joined([*notes, "exact attention is as fast for this call"]))
             return Plan("sla" if call.is_sparse else mode, backend, pv, _joined(notes) or None)
     return Refusal(_joined(notes) or f"{card.name} has no {call.mode} kernel on {' or '.join(backends)}")
@@ -103,7 +103,7 @@ def _call_limit(call: Call, simulated: bool) -> str | None:
         "v with another head_dim than q": call.v.shape[3] != call.q.shape[3],
         "a mask that differs between queries": mask is not None and mask.shape[2] > 1,
         "a mask that differs between grouped heads": mask is not None and mask.shape[1] > 1 and grouped,
-        "a block_size that is no multiple of (128, 64)": call.block_mask is not None and (rows % 128 or columns % 64),
+        "a block_size that is no multiple of 64": call.block_mask is not None and (rows % 64 or columns % 64),
         "inputs that need gradients": call.needs_gradients,
     }
     unsupported = [name for name, used in features.items() if used]
@@ -115,9 +115,8 @@ def _sparse_limit(call: Call) -> str | None:
         "causal": call.causal,
         "block_mask": call.block_mask is not None,
         "sequences of different lengths": call.sequences is not None,
-        "keep": call.keep,
-        f"a block_size other than ({TILE}, {TILE})": call.block_size != (TILE, TILE),
-        f"over {MAX_SPARSE_KEYS:,} keys": call.k.shape[2] > MAX_SPARSE_KEYS,
+        "a block_size other than 64 or 128 each way": not set(call.block_size) <= set(SPARSE_BLOCK_SIZES),
+        f"over {MAX_SPARSE_TILES:,} blocks of keys": call.key_tiles > MAX_SPARSE_TILES,
     }
     unsupported = [name for name, used in features.items() if used]
     return f"sla cannot choose blocks with {' or '.join(unsupported)}" if unsupported else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _latest = threading.local()
 
@@ -22,6 +22,8 @@ class Run:
     """`wgmma`, `mma`, `triton`, `reference`, one of torch's (`cudnn`, `flash`, `efficient`, `sdpa`), or `blockwise`."""
     reason: str | None = None
     """Why this is not exactly what was requested, or None when it is."""
+    exact_share: float = field(default=1.0, compare=False)
+    """The share of pairs of blocks that `sla` computed exactly, those of `keep` included."""
 
     @property
     def kernel(self) -> str:

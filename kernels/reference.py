@@ -14,9 +14,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import blockwise
-from .call import TILE, Call, ceil_div
+from .blocks import ceil_div
+from .call import TILE, Call
 from .cards import PV
 from .operands import key_bias
+from .routing import top_blocks
 
 SCORES_AT_ONCE = 1 << 22
 TOP_WEIGHT = {PV.FP8: 448.0, PV.FP8_HALF: 224.0, PV.INT8: 254.0}
@@ -46,40 +48,40 @@ def attend(call: Call, pv: PV) -> tuple[Tensor, Tensor | None]:
     out, lse, limit = call.new_output(), call.new_lse(), torch.finfo(call.q.dtype).max
     bias = key_bias(call)
     bias = (lse.new_zeros(1) if bias is None else bias).expand(batch, key_heads, keys)
-    rows_at_once = max(1, SCORES_AT_ONCE // (call.key_tiles * TILE * TILE)) * TILE
+    rows_at_once = max(1, SCORES_AT_ONCE // (call.key_tiles * call.tile_keys * TILE)) * TILE
     with torch.autocast(out.device.type, enabled=False):
         for at in itertools.product(range(batch), range(key_heads)):
             key_head = _KeyHead(call, pv, call.k[at], call.v[at], bias[at])
             group = range(at[1] * heads // key_heads, (at[1] + 1) * heads // key_heads)
             for head, start in itertools.product(group, range(0, queries, rows_at_once)):
                 rows = (at[0], head, slice(start, min(start + rows_at_once, queries)))
-                result, lse[rows] = key_head.attend(call.q[rows].float(), _hidden(call, *rows))
+                result, lse[rows] = key_head.attend(call.q[rows].float(), _hidden(call, *rows), start)
                 out[rows] = result.clamp(-limit, limit)
     return out, lse if call.return_lse else None
 
 
 def _hidden(call: Call, item: int, head: int, rows: slice) -> Tensor | None:
-    """(tiles, queries, TILE): what the causal mask and the block mask hide."""
+    """(tiles, queries, keys): what the causal mask and the block mask hide."""
     hidden = blockwise.hidden_keys(call, rows)
     if hidden is None:
         return None
     hidden = hidden.expand(*call.q.shape[:2], -1, -1)[item, head]
-    return _tiled(hidden.T).mT
+    return _tiled(hidden.T, call.tile_keys).mT
 
 
 class _KeyHead:
     """One head of K and V, centred and quantised."""
 
     def __init__(self, call: Call, pv: PV, k: Tensor, v: Tensor, bias: Tensor) -> None:
-        self.call, self.pv = call, pv
+        self.call, self.pv, self.size = call, pv, call.tile_keys
         dtype, visible = k.dtype, (bias != -torch.inf)[:, None]
         k, v = k.float().where(visible, 0), v.float().where(visible, 0)
         self.rotation = _rotation(k.shape[1], k.device)
-        self.counts, keys = _tiled(visible).sum(1), visible.sum().clamp(min=1)
-        self.k_means, v_means = (_tiled(x).sum(1) / self.counts.clamp(min=1) for x in (k, v))
+        self.counts, keys = _tiled(visible, self.size).sum(1), visible.sum().clamp(min=1)
+        self.k_means, v_means = (_tiled(x, self.size).sum(1) / self.counts.clamp(min=1) for x in (k, v))
         self.k_centre, v_mean = (k.sum(0) / keys).to(dtype).float(), v.sum(0) / keys
 
-        quietest = _tiled(v.abs()).amax(1).where(self.counts > 0, torch.inf).amin(0)
+        quietest = _tiled(v.abs(), self.size).amax(1).where(self.counts > 0, torch.inf).amin(0)
         centre = v_mean.where(v_mean.abs() / 2 <= quietest, 0)
         self.v_scale = ((v - centre) * visible).abs().amax(0).clamp(min=1e-30) / TOP_VALUE[pv]
         self.tiles = self._pack(k, v - centre, bias)
@@ -89,10 +91,11 @@ class _KeyHead:
         self.summaries = None
         if call.summary_tiles:
             k_means, v_means = (means.to(dtype).float() for means in (self.k_means, v_means))
-            self.summaries = self._pack(k_means, v_means - self.v_offset, _tiled(bias.exp2()).sum(1).log2())
+            weights = _tiled(bias.exp2(), self.size).sum(1)
+            self.summaries = self._pack(k_means, v_means - self.v_offset, weights.log2())
 
     def _pack(self, k: Tensor, centred_v: Tensor, bias: Tensor) -> _Tiles:
-        position = torch.arange(ceil_div(len(k), TILE) * TILE, device=k.device).view(-1, TILE)
+        position = torch.arange(ceil_div(len(k), self.size) * self.size, device=k.device).view(-1, self.size)
         # Padding repeats the last key, with no value and no count.
         index = position.clamp(max=len(k) - 1)
         rotated = ((k - self.k_centre) * (bias != -torch.inf)[:, None])[index] @ self.rotation
@@ -103,33 +106,33 @@ class _KeyHead:
         has_bias = (bias[index] != 0).any(1)[:, None, None]
         return _Tiles((rotated / k_step).round(), k_step, self._round(v * boost), boost, padded_bias[:, None], has_bias)
 
-    def attend(self, q: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The output and the log-sum-exp. `q` is (queries, head_dim), and starts on a block of queries."""
+    def attend(self, q: Tensor, hidden: Tensor | None, start: int) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp. `q` is (queries, head_dim), from `start`, which begins a block."""
         centre_score = q @ self.k_centre * self.call.scale
-        q = -q if self.call.scale < 0 else q
-        rotated = q @ self.rotation
+        rotated = (-q if self.call.scale < 0 else q) @ self.rotation
         q_step = _int8_step(rotated)[:, None]
         q8 = (rotated / q_step).round()
         q_octaves = q_step * (abs(self.call.scale) * math.log2(math.e) / self.rotation.shape[1])
 
         sums, level = self._attend_tiles(q8, q_octaves, self.tiles, hidden)
         if self.call.is_sparse:
-            kept = self._route(q)
+            kept = self._route(q, start)
             level = level.masked_fill(~kept[..., None], -torch.inf)
             if self.summaries:
-                more = self._attend_tiles(q8, q_octaves, self.summaries, _tiled(kept).mT, masked=True)
+                more = self._attend_tiles(q8, q_octaves, self.summaries, _tiled(kept, self.size).mT, masked=True)
                 sums, level = torch.cat([sums, more[0]]), torch.cat([level, more[1]])
         top = level.amax(0).clamp(min=-3e38)
         values, total = (sums * (level - top).exp2()).sum(0).split(q.shape[1], 1)
         out = (values / total * self.v_scale + self.v_offset).where(total != 0, 0)
         return out, (top + (total / TOP_WEIGHT[self.pv]).log2())[:, 0] * math.log(2) + centre_score
 
-    def _route(self, q: Tensor) -> Tensor:
-        """(key tiles, queries): the top-k of each query's block. Among equal scores the earlier tiles win."""
-        scores = (self.k_means @ _tiled(q).sum(1).T).masked_fill(self.counts == 0, -torch.inf)
-        best = scores.argsort(dim=0, descending=True, stable=True)[: self.call.kept_tiles]
-        kept = torch.zeros_like(scores, dtype=torch.bool).scatter(0, best, True)
-        return kept.repeat_interleave(TILE, 1)[:, : len(q)]
+    def _route(self, q: Tensor, start: int) -> Tensor:
+        """(key tiles, queries): what each query's block takes."""
+        size = self.call.route_queries
+        means = (_tiled(q, size).sum(1), self.k_means, self.counts[:, 0] == 0)
+        q_sums, k_means, hidden = (x[None, None] for x in means)
+        kept = top_blocks(self.call, q_sums, k_means, hidden, first_block=start // size)
+        return kept[0, 0].T.repeat_interleave(size, 1)[:, : len(q)]
 
     def _attend_tiles(
         self, q8: Tensor, q_octaves: Tensor, tiles: _Tiles, hidden: Tensor | None, masked: bool = False
@@ -179,9 +182,9 @@ def _rotation(head_dim: int, device: torch.device) -> Tensor:
     return matrix[:head_dim] * (1 - 2 * flipped)[:, None]
 
 
-def _tiled(x: Tensor) -> Tensor:
+def _tiled(x: Tensor, size: int) -> Tensor:
     """Cuts the first axis into tiles, padding the last with zeros."""
-    return pad(x, (0, 0) * (x.ndim - 1) + (0, -len(x) % TILE)).unflatten(0, (-1, TILE))
+    return pad(x, (0, 0) * (x.ndim - 1) + (0, -len(x) % size)).unflatten(0, (-1, size))
 
 
 def _int8_step(rows: Tensor) -> Tensor:

@@ -84,10 +84,10 @@ class Kernel:
         assert last_run().mode in (self.mode, mode)
         return result
 
-    def __call__(self, q, k, v, mode=None, **options):
+    def __call__(self, q, k, v, mode=None, regroup=False, **options):
         if q.is_cuda:
             poison_free_memory()
-        result = self.call(attention, q, k, v, mode=mode, regroup=False, **options)
+        result = self.call(attention, q, k, v, mode=mode, regroup=regroup, **options)
         out = result[0] if options.get("return_lse") else result
         assert (out.shape, out.dtype, out.device) == (q.shape, q.dtype, q.device)
         return result

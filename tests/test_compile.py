@@ -1,6 +1,7 @@
 """Every CUDA variant compiles for every architecture, with no GPU, into the instructions that it is named for."""
 
 import ctypes
+import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,6 +26,7 @@ KERNELS = [
 ]
 
 
+@functools.cache
 def compiled(variant):
     # With line information, the cubin carries its PTX.
     return nvrtc.compile_cubin(
@@ -60,17 +62,23 @@ def check_products(variant, cubin, log):
     assert products == {"s32.s8.s8", PV_TYPES[tiles.pv], *rotation}, variant
     if tiles.wgmma:
         # With fewer registers at launch, the consumers would wait for theirs for ever.
-        assert f"Used {REGISTERS // variant.threads // 8 * 8} registers" in log, variant
+        assert f"Used {REGISTERS // variant.threads // variant.blocks_at_once // 8 * 8} registers" in log, variant
 
 
 @pytest.mark.parametrize(
-    "tiles", [variants.Prepare(90, True, PV.FP8, 64, True), variants.Prepare(80, False, PV.FP16, 128, True)]
+    "tiles", [variants.Prepare(90, True, PV.FP8, 64, True), variants.Prepare(80, False, PV.FP16, 128, True, 64)]
 )
 def test_python_and_cuda_agree_on_the_layout(tiles):
-    facts = [f"__INTADDR__(&((Job*)0)->{name}) == {getattr(job.Job, name).offset}" for name, _ in job.Job._fields_]
-    facts += [f"sizeof(Job) == {ctypes.sizeof(job.Job)}", f"sizeof(Channels) == {job.channels_bytes(tiles.head_dim)}"]
+    facts = [f"sizeof(Channels) == {job.channels_bytes(tiles.head_dim)}"]
+    for mirror in (job.Job, job.Pinned, job.Linear, job.LinearJob, job.Side, job.RegroupJob):
+        name = mirror.__name__
+        facts += [
+            f"__INTADDR__(&(({name}*)0)->{field}) == {getattr(mirror, field).offset}" for field, _ in mirror._fields_
+        ]
+        facts.append(f"sizeof({name}) == {ctypes.sizeof(mirror)}")
     facts += [f"TILE_BIAS == {tiles.tile_bytes(False)}", f"GENERAL_TILE_BYTES == {tiles.tile_bytes(True)}"]
-    source = '#include "job.cuh"\n' + "".join(f'static_assert({fact}, "{fact}");\n' for fact in facts)
+    source = "".join(f'#include "{name}"\n' for name in ("job.cuh", "sides.cuh", "linear_keys.cu"))
+    source += "".join(f'static_assert({fact}, "{fact}");\n' for fact in facts)
     assert nvrtc.compile_cubin("layout.cu", variants.sources() | {"layout.cu": source.encode()}, variants.flags(tiles))[
         0
     ]

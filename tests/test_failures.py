@@ -11,7 +11,7 @@ from attention_patch import KernelError, attention, last_run
 from attention_patch.cli.main import main
 from attention_patch.kernels import dispatch, record, reference, selftest
 from attention_patch.kernels.cards import PV
-from attention_patch.kernels.cuda import prepare, variants
+from attention_patch.kernels.cuda import variants
 from attention_patch.kernels.plan import Plan
 from tools import fp64
 
@@ -54,6 +54,9 @@ def test_the_fallback_keeps_the_mask(monkeypatch, error):
 
 
 FEATURES = [{}, {"skipped": "drop"}, {"skipped": "summarize"}, {"causal": True, "mask": True, "block_mask": True}]
+FEATURES += [{"skipped": "summarize", "regroup": True, "mask": True}, {"skipped": "drop", "regroup": True}]
+FEATURES += [{"skipped": "summarize", "block_size": (64, 64)}, {"block_mask": True, "block_size": (128, 64)}]
+FEATURES += [{"skipped": "drop", "block_size": (128, 64), "feature_map": name} for name in ("softmax", "relu")]
 
 
 @pytest.mark.parametrize("features", [*FEATURES, {"sequences": True}], ids=str)
@@ -84,7 +87,7 @@ def break_the_source(monkeypatch):
 
 
 def break_the_launch(monkeypatch):
-    monkeypatch.setattr(prepare, "THREADS", 4096)
+    monkeypatch.setattr(variants.Attend, "threads", 4096)
 
 
 @pytest.mark.hopper

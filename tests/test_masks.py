@@ -73,7 +73,7 @@ def test_a_strong_key_under_a_strong_bias_still_counts(kernel):
     assert fp64.error(kernel(q, k, v, mask=mask), fp64.attention(q, k, v, bias=mask)) <= 2 * kernel.max_error
 
 
-@pytest.mark.parametrize("size", [(128, 128), (128, 64), (256, 192)])
+@pytest.mark.parametrize("size", [(128, 128), (128, 64), (64, 64), (192, 128), (256, 192)])
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8])
 def test_block_mask(kernel, size, dtype):
     q, k, v = kernel.normal(2, 2, 700, 4500, 128)
@@ -113,8 +113,8 @@ def test_random_mixtures(kernel, seed):
         options["mask"] = as_mask(visible, pick.choice(HIDING_VALUES[:2]), torch.float32)
         bias += bias_of(visible)
     if pick.random() < 0.5:
-        size = (128, pick.choice([64, 128]))
-        blocks = (torch.rand(pick.choice([1, heads]), -(-queries // 128), -(-keys // size[1])) < 0.8).to(q.device)
+        size = (128 >> seed % 2, pick.choice([64, 128]))
+        blocks = (torch.rand(pick.choice([1, heads]), -(-queries // size[0]), -(-keys // size[1])) < 0.8).to(q.device)
         blocks[..., 0, 0] = True
         options |= {"block_mask": blocks, "block_size": size}
         bias += block_bias(blocks, size, q, k)

@@ -133,7 +133,7 @@ def meta_mask(*shape):
         ({"dtype": torch.float64}, "float64"),
         ({"shape": (1, 12, 9000, 9000, 160)}, "head_dim 160"),
         ({"mask": meta_mask(32760, 32760)}, "mask that differs between queries"),
-        ({"block_mask": meta_mask(1), "block_size": (64, 64)}, "block_size"),
+        ({"block_mask": meta_mask(1), "block_size": (32, 64)}, "block_size"),
     ],
 )
 def test_a_refusal_names_its_cause(options, cause):
@@ -144,11 +144,9 @@ def test_a_refusal_names_its_cause(options, cause):
 @pytest.mark.parametrize(
     ("options", "runs", "cause"),
     [
-        ({"regroup": True}, "sla", "regroup"),
         ({"causal": True}, "sage2", "causal"),
         ({"block_mask": meta_mask(1)}, "sage2", "block_mask"),
-        ({"keep": [(0, 19)]}, "sage2", "keep"),
-        ({"block_size": (128, 64)}, "sage2", "block_size"),
+        ({"block_size": (128, 256)}, "sage2", "block_size"),
         ({"shape": (1, 12, 32760, 4_000_000, 64)}, "sage2", "keys"),
     ],
 )

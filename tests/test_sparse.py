@@ -4,19 +4,19 @@ import random
 
 import pytest
 import torch
-from support import normal
 
-from attention_patch import attention, last_run
+from attention_patch import last_run
+from attention_patch.kernels.blocks import MAX_PINNED_RANGES, Blocks
 from tools import fp64
 
 both_kinds = pytest.mark.parametrize("skipped", ["drop", "summarize"])
 
 
-def assert_matches(kernel, q, k, v, sparsity, skipped):
-    out = kernel(q, k, v, "sla", sparsity=sparsity, skipped=skipped)
+def assert_matches(kernel, q, k, v, sparsity, skipped, **blocks):
+    out = kernel(q, k, v, "sla", sparsity=sparsity, skipped=skipped, **blocks)
     assert last_run().mode == "sla"
-    exact = fp64.sparse_attention(q, k, v, sparsity, skipped)
-    kernel.assert_close(out, exact, skipped)
+    assert last_run().exact_share == pytest.approx(float(fp64.kept_blocks(q, k, sparsity, **blocks).double().mean()))
+    kernel.assert_close(out, fp64.sparse_attention(q, k, v, sparsity, skipped, **blocks), skipped)
 
 
 @both_kinds
@@ -92,11 +92,42 @@ def test_unequal_lengths_with_more_queries_than_one_router_takes(kernel, skipped
     assert_matches(kernel, *kernel.normal(1, 1, 4680, 9360, 64), 0.9, skipped)
 
 
-def test_every_row_sees_a_prefix_that_is_to_be_kept(monkeypatch):
+@both_kinds
+@pytest.mark.parametrize("block_size", [(128, 64), (64, 128), (64, 64)])
+@pytest.mark.parametrize(("keys", "head_dim"), [(9000, 64), (1400, 128), (1500, 128)])
+def test_blocks_of_64(kernel, skipped, block_size, keys, head_dim):
+    assert_matches(kernel, *kernel.normal(1, 2, 450, keys, head_dim), 0.82, skipped, block_size=block_size)
+
+
+@pytest.mark.parametrize("regroup", [False, True])
+def test_every_row_sees_a_prefix_that_is_to_be_kept(kernel, regroup):
     """Its block's mean hides it from the router, so top-k alone would lose it."""
-    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "reference")
-    q, k, v = normal(1, 1, 256, 19 + 8192, 64)
-    q[..., 0], k[:, :, :19, 0], k[:, :, 19:128, 0], v[:, :, :19] = 8, 8, -8, 5
-    options, exact = {"mode": "sla", "sparsity": 0.9, "regroup": False}, fp64.attention(q, k, v)
-    assert fp64.error(attention(q, k, v, **options), exact) > 0.5
-    assert fp64.worst_row_error(attention(q, k, v, keep=[(0, 19)], **options), exact) < 0.1
+    q, k, v = kernel.normal(1, 1, 640, 19 + 8192, 64)
+    q[..., 0], k[:, :, :19, 0], k[:, :, 19:128, 0], v[:, :, :19] = 8, 10, -8, 5
+    exact = fp64.attention(q, k, v)
+    assert fp64.error(kernel(q, k, v, "sla", sparsity=0.9), exact) > 0.5
+    assert fp64.worst_row_error(kernel(q, k, v, "sla", sparsity=0.9, keep=[(0, 19)], regroup=regroup), exact) < 0.1
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_ranges_to_keep(kernel, seed):
+    pick = random.Random(seed)
+    tokens = pick.randint(1500, 2000)
+    keep = [(start, start + pick.randint(0, 140)) for start in pick.sample(range(tokens - 140), pick.randint(1, 3))]
+    blocks = {"keep": keep + [(tokens - 3, tokens)] * (seed % 2), "block_size": (128, pick.choice([64, 128]))}
+    inputs = kernel.normal(2, 2, tokens, tokens, 64, key_heads=pick.randint(1, 2))
+    assert_matches(kernel, *inputs, 0.8, pick.choice(["drop", "summarize"]), **blocks)
+
+
+def test_keeping_everything_is_the_dense_kernel(kernel):
+    q, k, v = kernel.normal(1, 2, 900, 900, 64)
+    assert torch.equal(kernel(q, k, v, "sla", keep=[(0, 500), (400, 900)], regroup=True), kernel(q, k, v))
+    assert last_run().exact_share == 1
+
+
+def test_more_ranges_than_a_kernel_holds_are_all_kept():
+    keep = [(start, start + 1) for start in random.Random(0).sample(range(100_000), 30)]
+    blocks = Blocks.keeping(100_000, 128, keep)
+    pinned = blocks.is_pinned("cpu")
+    assert len(blocks.pinned) == MAX_PINNED_RANGES and all(pinned[start // 128] for start, _ in keep)
+    assert torch.equal(blocks.free_positions("cpu"), (~pinned).repeat_interleave(128)[:100_000].nonzero()[:, 0])

@@ -6,11 +6,13 @@ Tensors are (batch, heads, tokens, head_dim).
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 BLOCK = 128
+Ranges = Sequence[tuple[int, int]]
 
 
 def _widen(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -31,20 +33,71 @@ def lse(q: Tensor, k: Tensor, bias: Tensor | None = None) -> Tensor:
     return (scores if bias is None else scores + bias).logsumexp(-1)
 
 
-def sparse_attention(q: Tensor, k: Tensor, v: Tensor, sparsity: float, skipped: str) -> Tensor:
-    """Top-k block attention. `q` may be any run of rows that starts and ends on a block."""
+def kept_blocks(
+    q: Tensor, k: Tensor, sparsity: float, block_size: tuple[int, int] = (BLOCK, BLOCK), keep: Ranges = ()
+) -> Tensor:
+    """Each query block's best key blocks by their means, beyond those that hold a token of `keep`."""
+    q, k, _ = _widen(q, k, k)
+
+    def holds_kept(x: Tensor, size: int) -> Tensor:
+        flags = torch.zeros(x.shape[2], dtype=torch.bool, device=x.device)
+        for start, stop in keep:
+            flags[start:stop] = True
+        return torch.stack([block.any() for block in flags.split(size)])
+
+    rows, columns = holds_kept(q, block_size[0]), holds_kept(k, block_size[1])
+    scores = (_means(q, block_size[0]) @ _means(k, block_size[1]).mT).masked_fill(columns, -torch.inf)
+    best = scores.topk(max(1, math.floor((1 - sparsity) * len(columns) + 1e-6))).indices
+    return torch.zeros_like(scores, dtype=torch.bool).scatter(3, best, True) | columns | rows[:, None]
+
+
+def _means(x: Tensor, size: int) -> Tensor:
+    return torch.stack([block.mean(2) for block in x.split(size, 2)], 2)
+
+
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sparsity: float,
+    skipped: str,
+    block_size: tuple[int, int] = (BLOCK, BLOCK),
+    keep: Ranges = (),
+) -> Tensor:
+    """Top-k block attention. Without `keep`, `q` may be any run of rows that starts and ends on a block."""
     q, k, v = _widen(q, k, v)
-    q_means, k_means, v_means = (torch.stack([block.mean(2) for block in x.split(BLOCK, 2)], 2) for x in (q, k, v))
-    blocks = k_means.shape[2]
-    best = (q_means @ k_means.mT).topk(max(1, math.floor((1 - sparsity) * blocks + 1e-6))).indices
-    kept = torch.zeros(*best.shape[:3], blocks, dtype=torch.bool, device=q.device).scatter(3, best, True)
-    kept = kept.repeat_interleave(BLOCK, 2)[:, :, : q.shape[2]]
-    bias = kept.repeat_interleave(BLOCK, 3)[..., : k.shape[2]].double().log()
+    rows, columns = block_size
+    kept = kept_blocks(q, k, sparsity, block_size, keep).repeat_interleave(rows, 2)[:, :, : q.shape[2]]
+    bias = kept.repeat_interleave(columns, 3)[..., : k.shape[2]].double().log()
     if skipped == "summarize":
-        sizes = torch.tensor([block.shape[2] for block in k.split(BLOCK, 2)], device=q.device)
+        sizes = torch.tensor([block.shape[2] for block in k.split(columns, 2)], device=q.device)
         bias = torch.cat([bias, (sizes * ~kept).double().log()], 3)
-        k, v = torch.cat([k, k_means], 2), torch.cat([v, v_means], 2)
+        k, v = (torch.cat([x, _means(x, columns)], 2) for x in (k, v))
     return attention(q, k, v, bias=bias)
+
+
+def sparse_linear_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    topk: float,
+    block_size: tuple[int, int],
+    feature_map: str = "softmax",
+    keep: Ranges = (),
+) -> Tensor:
+    """SLA, with its linear branch written out as a weight for every pair of tokens."""
+    q, k, v = _widen(q, k, v)
+    phi = {"softmax": lambda x: x.softmax(-1), "elu": lambda x: torch.nn.functional.elu(x) + 1, "relu": torch.relu}
+    weights = phi[feature_map](q) @ phi[feature_map](k).mT
+    linear = weights @ v / (weights.sum(-1, keepdim=True) + 1e-5)
+    return sparse_attention(q, k, v, 1 - topk, "drop", block_size, keep) + linear @ weight.double().T + bias.double()
+
+
+def rows_in_order(x: Tensor, order: Tensor) -> Tensor:
+    """`order` is (batch, heads, positions)."""
+    return x.take_along_dim(order.long()[..., None], 2)
 
 
 def error(out: Tensor, exact: Tensor) -> float:

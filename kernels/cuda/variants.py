@@ -7,14 +7,14 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
-from ..call import TILE
+from ..call import SPARSE_BLOCK_SIZES, TILE
 from ..cards import PV
 from . import cache, driver, nvrtc
 
 CORE_BYTES = 128
 ROUTER_SHARED_BYTES = 92 * 1024
-WGMMA_STAGES = 5
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Prepare:
     pv: PV
     head_dim: int
     bf16: bool
+    keys: int = TILE
 
     source = "prepare.cu"
 
@@ -35,11 +36,12 @@ class Prepare:
 
     def tile_bytes(self, general: bool) -> int:
         key_bytes = self.head_dim * (3 if self.pv is PV.FP16 else 2) + 8 * self.counted + 4 * general
-        return TILE * key_bytes + CORE_BYTES
+        return self.keys * key_bytes + CORE_BYTES
 
     @property
     def defines(self) -> dict[str, int]:
-        return {"WGMMA": self.wgmma, "PV": list(PV).index(self.pv), "HEAD_DIM": self.head_dim, "BF16": self.bf16}
+        sizes = {"HEAD_DIM": self.head_dim, "TILE_KEYS": self.keys}
+        return {"WGMMA": self.wgmma, "PV": list(PV).index(self.pv), "BF16": self.bf16} | sizes
 
     @property
     def kernels(self) -> dict[str, int]:
@@ -54,14 +56,14 @@ class Attend:
     rows: int
     """Queries per block."""
     general: bool
-    """Whether it takes masks, routes and mixed lengths."""
+    """Whether it takes masks, summaries and mixed lengths."""
 
     @classmethod
-    def choose(cls, tiles: Prepare, routed: bool, masked: bool) -> Attend:
-        # 192 rows keep the tensor cores busier, but a route is for 128, and FP16 tiles leave no room to park queries.
-        rows = TILE if routed or (tiles.pv is PV.FP16 and tiles.head_dim == 128) else 192
+    def choose(cls, tiles: Prepare, route_queries: int | None, masked: bool) -> Attend:
+        # 192 rows keep the tensor cores busier, but FP16 tiles leave no room to park queries.
+        rows = route_queries or (TILE if tiles.pv is PV.FP16 and tiles.head_dim == 128 else 192)
         # Only counts make padding harmless without a mask.
-        return cls(tiles, rows, general=routed or masked or not tiles.counted)
+        return cls(tiles, rows, general=rows == 64 or masked or not tiles.counted)
 
     @property
     def sm(self) -> int:
@@ -86,27 +88,80 @@ class Attend:
         return (self.rows == 192 and self.tiles.head_dim == 128) or (self.tiles.wgmma and self.tiles.pv is PV.INT8)
 
     @property
+    def blocks_at_once(self) -> int:
+        """On one multiprocessor, on wgmma."""
+        return 2 if self.rows == 64 else 1
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether there are registers enough to weigh a tile during the product of the one before it."""
+        return self.rows == TILE and not self.general and 64 in (self.tiles.keys, self.tiles.head_dim)
+
+    @property
+    def stages(self) -> int:
+        """Of wgmma's ring."""
+        return (3 if self.rows == 64 else 5) * TILE // self.tiles.keys
+
+    @property
     def shared_bytes(self) -> int:
-        stages = WGMMA_STAGES * (self.tile_bytes + CORE_BYTES) if self.tiles.wgmma else 2 * self.tile_bytes
+        stages = self.stages * (self.tile_bytes + CORE_BYTES) if self.tiles.wgmma else 2 * self.tile_bytes
         return stages + (self.tiles.head_dim // 32 + 1) * 16 * 2 * self.rows * self.parks_queries
 
     @property
     def defines(self) -> dict[str, int]:
-        shape = {"ROWS": self.rows, "GENERAL": self.general, "PARK_QUERIES": self.parks_queries}
-        return self.tiles.defines | shape | {"STAGES": WGMMA_STAGES, "SHARED_BYTES": self.shared_bytes}
+        shape = {
+            "ROWS": self.rows,
+            "GENERAL": self.general,
+            "PARK_QUERIES": self.parks_queries,
+            "OVERLAP": self.overlaps,
+        }
+        return self.tiles.defines | shape | {"STAGES": self.stages, "SHARED_BYTES": self.shared_bytes}
 
     @property
     def kernels(self) -> dict[str, int]:
         return {"attend": self.shared_bytes}
 
 
-Variant = Prepare | Attend
+@dataclass(frozen=True)
+class Untiled:
+    """A program that reads the caller's tensors and knows nothing of packed tiles."""
+
+    sm: int
+    head_dim: int
+    bf16: bool
+
+    source: ClassVar[str]
+    kernels: ClassVar[dict[str, int]]
+
+    @classmethod
+    def beside(cls, tiles: Prepare) -> Untiled:
+        return cls(tiles.sm, tiles.head_dim, tiles.bf16)
+
+    @property
+    def defines(self) -> dict[str, int]:
+        return {"HEAD_DIM": self.head_dim, "BF16": self.bf16}
+
+
+class Regroup(Untiled):
+    source = "regroup.cu"
+    kernels = dict.fromkeys(("sketch_tokens", "split_long_runs", "split_short_runs"), 0)
+
+
+class LinearKeys(Untiled):
+    source = "linear_keys.cu"
+    kernels = dict.fromkeys(("sum_features",), 0)
+
+
+Variant = Prepare | Attend | Untiled
 
 
 def all_variants(sm: int, backend: str, pv: PV) -> Iterator[Variant]:
-    for head_dim, bf16 in itertools.product((64, 128), (False, True)):
-        yield (tiles := Prepare(sm, backend == "wgmma", pv, head_dim, bf16))
-        yield from dict.fromkeys(Attend.choose(tiles, *kind) for kind in itertools.product((False, True), repeat=2))
+    for head_dim, bf16, keys in itertools.product((64, 128), (False, True), SPARSE_BLOCK_SIZES):
+        yield (tiles := Prepare(sm, backend == "wgmma", pv, head_dim, bf16, keys))
+        kinds = itertools.product((*SPARSE_BLOCK_SIZES, None) if keys == TILE else SPARSE_BLOCK_SIZES, (False, True))
+        yield from dict.fromkeys(Attend.choose(tiles, *kind) for kind in kinds)
+        if keys == TILE:
+            yield from (Regroup.beside(tiles), LinearKeys.beside(tiles))
 
 
 @functools.cache

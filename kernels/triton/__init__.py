@@ -1,1 +1,1 @@
-"""The portable back end: INT8 queries and keys, 16-bit weights and values. It needs Triton, and no NVRTC."""
+"""The portable back end, with INT8 queries and keys, and SLA's training kernels. They need Triton, and no NVRTC."""

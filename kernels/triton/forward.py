@@ -7,7 +7,6 @@ Where `starts` is given, sequences lie end to end. Lengths are not specialised o
 import triton
 import triton.language as tl
 
-TILE = tl.constexpr(128)
 HALF_TILE = tl.constexpr(64)
 LOG2_E = tl.constexpr(1.4426950408889634)
 HEADROOM = tl.constexpr(14.0)
@@ -80,7 +79,7 @@ def sum_tiles(
     x: tl.tensor, x_batch: int, x_head: int, x_token: int,
     bias: tl.tensor, bias_batch: int, bias_head: int, starts: tl.tensor,
     sums: tl.tensor, counts: tl.tensor, weights: tl.tensor,
-    heads: int, tokens: int, tiles: int, chunks: int, WIDTH: tl.constexpr,
+    heads: int, tokens: int, tiles: int, TILE: tl.constexpr, chunks: int, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each tile's sum of visible tokens (over TILE, so that it cannot overflow), their number, and their weight."""
     batch, head, tile, start, length = _place(heads, tiles, starts, tokens)
@@ -147,27 +146,27 @@ def attend(
     routes: tl.tensor, route_lengths: tl.tensor,
     kept: tl.tensor, k_summaries: tl.tensor, v_summaries: tl.tensor, summary_bias: tl.tensor,
     heads: int, key_heads: int, queries: int, keys: int, blocks: int, halves: int, tiles: int, chunks: int,
-    scale: float, largest: float, CAUSAL: tl.constexpr, WIDTH: tl.constexpr,
+    scale: float, largest: float, CAUSAL: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of queries against its route of half tiles, or against them all, and then against the summaries."""
     batch, head, block, query_start, query_length = _place(heads, blocks, query_starts, queries)
-    if block * TILE >= query_length:
+    if block * ROWS >= query_length:
         return
     key_start, key_length = _span(key_starts, batch, keys)
     key_head, program = head // (heads // key_heads), tl.program_id(0).to(tl.int64)
-    key_slot, rows = batch * key_heads + key_head, block * TILE + tl.arange(0, TILE)
+    key_slot, rows = batch * key_heads + key_head, block * ROWS + tl.arange(0, ROWS)
     q_rows = _rows(q + batch * q_batch + head * q_head, q_token, query_start + rows, WIDTH)
     q_wanted = _wanted(rows < query_length, chunks, WIDTH)
     rotated = tl.dot(tl.load(q_rows, q_wanted, 0), _hadamard(q.dtype.element_ty, WIDTH))
     q_step = _int8_step(rotated, 1)
     q8, q_octaves = _to_int8(rotated / q_step[:, None]), q_step * (scale * LOG2_E / WIDTH)
 
-    output, total = tl.zeros((TILE, WIDTH), tl.float32), tl.zeros((TILE,), tl.float32)
-    level = tl.full((TILE,), -3e38, tl.float32)
+    output, total = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS,), tl.float32)
+    level = tl.full((ROWS,), -3e38, tl.float32)
     k8 += batch * k8_batch + key_head * k8_head
     v += batch * v_batch + key_head * v_head
     if routes is None:
-        count = tl.cdiv(tl.minimum(key_length, (block + 1) * TILE) if CAUSAL else key_length, HALF_TILE)
+        count = tl.cdiv(tl.minimum(key_length, (block + 1) * ROWS) if CAUSAL else key_length, HALF_TILE)
     else:
         count = tl.load(route_lengths + program)
     for step in range(count):

@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..call import TILE, Call, ceil_div
+from ..blocks import ceil_div
+from ..call import TILE, Call
 from ..errors import KernelError
 from ..operands import key_bias
+from ..routing import top_blocks
 
 HALF_TILE = TILE // 2
-OPTIONS = {"num_warps": 8, "num_stages": 3}
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor | None]:
+@contextlib.contextmanager
+def launching(device: torch.device) -> Iterator[None]:
     try:
         # Triton's interpreter, which runs on the CPU, has no device to select.
-        with torch.cuda.device(call.q.device) if call.q.is_cuda else contextlib.nullcontext():
-            return _attend(call)
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            yield
     except torch.cuda.OutOfMemoryError:
         raise
     except Exception as error:  # A missing C compiler, Python.h or ptxas each raise something else.
         raise KernelError(f"Triton failed with {type(error).__name__}: {str(error)[-500:]}") from error
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor | None]:
+    with launching(call.q.device):
+        return _attend(call)
 
 
 def _attend(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -35,7 +43,8 @@ def _attend(call: Call) -> tuple[Tensor, Tensor | None]:
     batch, heads, key_heads = sequences.count if sequences else len(q), q.shape[1], k.shape[1]
     query_starts, key_starts = (sequences.query_starts, sequences.key_starts) if sequences else (None, None)
     longest_query, longest_key = _longest(call)
-    blocks, tiles, halves = ceil_div(longest_query, TILE), ceil_div(longest_key, TILE), ceil_div(longest_key, HALF_TILE)
+    rows, size = call.route_queries if call.is_routed else TILE, call.tile_keys
+    blocks, tiles, halves = ceil_div(longest_query, rows), ceil_div(longest_key, size), ceil_div(longest_key, HALF_TILE)
     bias = key_bias(call)
     biased = _strided(bias)[:3] if bias is not None else (None, 0, 0)
     shared = (q.shape[3] // 8, width)
@@ -43,14 +52,14 @@ def _attend(call: Call) -> tuple[Tensor, Tensor | None]:
     def floats(*shape: int) -> Tensor:
         return q.new_empty(shape, dtype=torch.float32)
 
-    def sum_tiles(x: Tensor, count: int, *masks: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def sum_tiles(x: Tensor, count: int, size: int, *masks: Any) -> tuple[Tensor, Tensor, Tensor]:
         shape = (batch, x.shape[1], count)
         results = floats(*shape, width), floats(*shape, 1), floats(*shape)
-        forward.sum_tiles[(results[2].numel(),)](*_strided(x), *masks, *results, *x.shape[1:3], count, *shared)
+        forward.sum_tiles[(results[2].numel(),)](*_strided(x), *masks, *results, *x.shape[1:3], count, size, *shared)
         return results
 
-    k_sums, counts, weights = sum_tiles(k, tiles, *biased, key_starts)
-    centres = (k_sums.sum(2, keepdim=True) / counts.sum(2, keepdim=True).clamp(min=1 / TILE)).to(k.dtype)
+    k_sums, counts, weights = sum_tiles(k, tiles, size, *biased, key_starts)
+    centres = (k_sums.sum(2, keepdim=True) / counts.sum(2, keepdim=True).clamp(min=1 / size)).to(k.dtype)
     k8, steps = k.new_empty(*k.shape[:3], width, dtype=torch.int8), floats(batch, key_heads, halves)
     packed = (centres, *_strided(k8)[:3], steps)
     forward.quantise_keys[(steps.numel(),)](*_strided(k), *biased, key_starts, *packed, *k.shape[1:3], halves, *shared)
@@ -58,21 +67,22 @@ def _attend(call: Call) -> tuple[Tensor, Tensor | None]:
     routes: tuple[Tensor | None, ...] = (None, None)
     summaries: tuple[Tensor | None, ...] = (None,) * 4
     if call.block_mask is not None:
-        routes = _routes(call.block_mask, call.block_size, (batch, heads, blocks, halves))
+        routes = _routes(call.block_mask, call.block_size, rows, (batch, heads, blocks, halves))
     elif call.is_sparse:
-        k_means = k_sums / counts.clamp(min=1 / TILE)
-        kept = _top_tiles(call, sum_tiles(q, blocks, None, 0, 0, None)[0], k_means, counts)
-        routes = _routes(kept, (TILE, TILE), (batch, heads, blocks, halves))
+        k_means = k_sums / counts.clamp(min=1 / size)
+        kept = top_blocks(call, sum_tiles(q, blocks, rows, None, 0, 0, None)[0], k_means, counts[..., 0] == 0)
+        routes = _routes(kept, call.block_size, rows, (batch, heads, blocks, halves))
         if call.summary_tiles:
-            v_means = sum_tiles(v, tiles, *biased, None)[0] / counts.clamp(min=1 / TILE)
+            v_means = sum_tiles(v, tiles, size, *biased, None)[0] / counts.clamp(min=1 / size)
             summaries = kept.view(torch.int8), (k_means - centres).to(k.dtype), v_means.to(v.dtype), weights.log2()
 
     out, lse = call.new_output(), call.new_lse() if call.return_lse else None
     tensors = (*_strided(q), *_strided(v), *_strided(out), *(_strided(lse)[:2] if lse is not None else (None, 0)))
     sizes = (heads, key_heads, q.shape[2], k.shape[2], blocks, halves, tiles, shared[0])
-    constants = (call.scale, torch.finfo(q.dtype).max, call.causal, width)
+    constants = (call.scale, torch.finfo(q.dtype).max, call.causal, rows, width)
+    options = {"num_warps": rows // 16, "num_stages": 3}
     forward.attend[(batch * heads * blocks,)](
-        *tensors, *biased, query_starts, key_starts, *packed, *routes, *summaries, *sizes, *constants, **OPTIONS
+        *tensors, *biased, query_starts, key_starts, *packed, *routes, *summaries, *sizes, *constants, **options
     )
     return out, lse
 
@@ -88,19 +98,11 @@ def _longest(call: Call) -> list[int]:
     return [call.q.shape[2], call.k.shape[2]]
 
 
-def _top_tiles(call: Call, q_sums: Tensor, k_means: Tensor, counts: Tensor) -> Tensor:
-    """(batch, heads, query blocks, key tiles). Among equal scores the earlier tiles win."""
-    batch, key_heads = k_means.shape[:2]
-    # fp64 is out of reach of autocast and TF32, and these are few.
-    scores = q_sums.double().view(batch, key_heads, -1, call.width) @ k_means.double().mT
-    scores = (-scores if call.scale < 0 else scores).float().masked_fill(counts.mT == 0, -torch.inf)
-    best = scores.argsort(dim=3, descending=True, stable=True)[..., : call.kept_tiles]
-    return torch.zeros_like(scores, dtype=torch.bool).scatter(3, best, True).view(*q_sums.shape[:3], -1)
-
-
-def _routes(mask: Tensor, block_size: tuple[int, int], shape: tuple[int, int, int, int]) -> tuple[Tensor, Tensor]:
+def _routes(
+    mask: Tensor, block_size: tuple[int, int], queries: int, shape: tuple[int, int, int, int]
+) -> tuple[Tensor, Tensor]:
     """Each query block's half tiles, the visible ones first, and how many those are."""
-    rows = (torch.arange(shape[2], device=mask.device) * TILE // block_size[0]).clamp(max=mask.shape[2] - 1)
+    rows = (torch.arange(shape[2], device=mask.device) * queries // block_size[0]).clamp(max=mask.shape[2] - 1)
     columns = (torch.arange(shape[3], device=mask.device) * HALF_TILE // block_size[1]).clamp(max=mask.shape[3] - 1)
     visible = (mask[:, :, rows][..., columns] != 0).to(torch.int8)
     order = visible.argsort(dim=3, descending=True, stable=True).int()

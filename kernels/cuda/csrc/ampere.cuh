@@ -62,6 +62,6 @@ DEV void multiply_by_values(TileSums& sums, const Weights& weights, u32 tile) {
   multiply<WeightsByValues>(sums, weights, tile + TILE_V);
   const u32 ones[2] = {PV == FP16 ? 0x3C003C00 : 0x38383838, PV == FP16 ? 0x3C003C00 : 0x38383838};
   if constexpr (SUM_IN_PRODUCT)
-    UNROLL for (int i = 0; i < 16 * VALUE_BYTES; i += 4)
+    UNROLL for (int i = 0; i < SCORES / 4 * VALUE_BYTES; i += 4)
       WeightsByValues::multiply(sums + WeightsByValues::ROWS_OF_CORES * WeightsByValues::REGISTERS, weights + i, ones);
 }

@@ -24,7 +24,7 @@ struct Copier {
   template <Part PART> DEV void start(int step, u32 entry) const {
     constexpr int BEGIN = PART == KEYS ? 0 : PART == VALUES ? TILE_V : TILE_HEADER;
     constexpr int END = PART == KEYS ? TILE_V : PART == VALUES ? TILE_HEADER : TILE_BYTES;
-    const char* source = tiles + (i64)(entry >> ENTRY_SHIFT) * TILE_BYTES + 16 * threadIdx.x;
+    const char* source = tiles + (i64)entry * TILE_BYTES + 16 * threadIdx.x;
     if (group == 0 && step < steps)
       UNROLL for (int offset = BEGIN; offset < END; offset += 16 * LEADERS)
         if (offset + 16 * LEADERS <= END || offset + 16 * threadIdx.x < END)
@@ -49,7 +49,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attend(const __grid_con
     const u32 tile = Copier::stage(step), entry_after_next = path.entry(step + 2);
     wait_for_all_but_the_latest_copy(), meet<THREADS>();
     copier.start<KEYS>(step + 1, next_entry);
-    u32 scores[64];
+    Scores scores;
     multiply<QueriesByKeys>(scores, queries.operands, tile);
 
     meet<THREADS>();

@@ -34,7 +34,7 @@ DEV void produce(const Job& job) {
       const char* tiles = work.tiles(job);
       const Path path = work.path(job);
       _Pragma("unroll 1") for (int step = 0; step < path.steps; step++) {
-        const char* tile = tiles + (i64)(path.entry(step) >> ENTRY_SHIFT) * TILE_BYTES;
+        const char* tile = tiles + (i64)path.entry(step) * TILE_BYTES;
         barrier_wait(ring.emptied(), ring.phase ^ 1);
         bulk_load(ring.tile, tile, TILE_BYTES, ring.filled());
         ring.advance();
@@ -58,7 +58,7 @@ DEV void consume(const Job& job) {
     _Pragma("unroll 1") for (int step = 0; step < path.steps; step++) {
       const u32 entry = next_entry;
       next_entry = path.entry(step + 1);
-      u32 scores[64];
+      Scores scores;
       barrier_wait(ring.filled(), ring.phase);
       start_qk(scores, queries.operands, ring.tile);
       const float2 q_octaves = queries.octaves();
@@ -81,7 +81,7 @@ DEV void consume(const Job& job) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(128 * (CONSUMERS + 1), 1) void attend(const __grid_constant__ Job job) {
+extern "C" __global__ __launch_bounds__(128 * (CONSUMERS + 1), CONSUMERS == 1 ? 2 : 1) void attend(const __grid_constant__ Job job) {
   if (threadIdx.x == 0) {
     for (Ring ring; ring.phase == 0; ring.advance()) barrier_init(ring.filled(), 1), barrier_init(ring.emptied(), 128 * CONSUMERS);
     publish_to_copy_engine();
@@ -90,10 +90,10 @@ extern "C" __global__ __launch_bounds__(128 * (CONSUMERS + 1), 1) void attend(co
   // The shuffle tells the compiler that a warp never splits here.
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
   if (warp >= 4 * CONSUMERS) {
-    release_registers<CONSUMERS == 2 ? 40 : 32>();
+    release_registers<CONSUMERS == 3 ? 32 : 40>();
     if (warp == 4 * CONSUMERS) produce(job);
   } else {
-    claim_registers<CONSUMERS == 2 ? 232 : 160>();
+    claim_registers<CONSUMERS == 1 ? 216 : CONSUMERS == 2 ? 232 : 160>();
     consume(job);
   }
 }

@@ -46,7 +46,13 @@ DEV u64 operand(u32 address, int row_bytes, int step) {
 #define SIXTY THIRTY TEN(3) TEN(4) TEN(5)
 #define ISSUE(add, instruction) "{.reg .pred p; setp.ne.b32 p, " #add ", 0; wgmma.mma_async.sync.aligned." instruction ";}"
 
+#if TILE_KEYS == 128
 #define QK_PRODUCT "m64n128k32.s32.s8.s8 {" SIXTY "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, p"
+#define QK_SCORES(access, r) REGS64(access "r", r)
+#else
+#define QK_PRODUCT "m64n64k32.s32.s8.s8 {" THIRTY "%30,%31}, {%32,%33,%34,%35}, %36, p"
+#define QK_SCORES(access, r) REGS32(access "r", r, 0)
+#endif
 #if PV == INT8 && HEAD_DIM == 128
 #define PV_PRODUCT "m64n128k32.s32.u8.s8 {" SIXTY "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, p"
 #define PV_SUMS(access, r) REGS64(access "r", r)
@@ -68,12 +74,12 @@ DEV u64 operand(u32 address, int row_bytes, int step) {
 #endif
 
 // Starts scores = queries x keys of the tile at `tile`.
-DEV void start_qk(u32 (&scores)[64], u32 (&queries)[HEAD_DIM / 8], u32 tile) {
+DEV void start_qk(Scores& scores, u32 (&queries)[HEAD_DIM / 8], u32 tile) {
   pin(queries);
   products_begin();
-  asm volatile(ISSUE(0, QK_PRODUCT) : REGS64("=r", scores) : REGS4("r", queries, 0), "l"(operand(tile, HEAD_DIM, 0)));
+  asm volatile(ISSUE(0, QK_PRODUCT) : QK_SCORES("=", scores) : REGS4("r", queries, 0), "l"(operand(tile, HEAD_DIM, 0)));
   UNROLL for (int step = 1; step < HEAD_DIM / 32; step++)
-    asm volatile(ISSUE(1, QK_PRODUCT) : REGS64("+r", scores) : REGS4("r", queries, 4 * step), "l"(operand(tile, HEAD_DIM, step)));
+    asm volatile(ISSUE(1, QK_PRODUCT) : QK_SCORES("+", scores) : REGS4("r", queries, 4 * step), "l"(operand(tile, HEAD_DIM, step)));
   products_commit();
 }
 

@@ -1,16 +1,7 @@
 // One attention call as every kernel sees it, and the layout of its scratch space. job.py mirrors this file.
 #pragma once
 #include "tile.cuh"
-
-constexpr int BLOCK_QUERIES = 128;  // the queries that share one route
-
-struct View {
-  char* data;
-  i64 batch_bytes, head_bytes, token_bytes;
-  DEV char* row(int batch, int head, int token) const {
-    return data + batch * batch_bytes + head * head_bytes + token * token_bytes;
-  }
-};
+#include "view.cuh"
 
 // One sequence of the batch, cut into units: key tiles, or blocks of queries. Units are numbered through the batch.
 struct Span { int batch, start, length, first_unit; };
@@ -53,15 +44,23 @@ struct __align__(16) Channels {
 enum Statistic { K_MEAN, V_MEAN, V_HIGHEST, V_NEGATED_LOWEST, VISIBLE_KEYS, STATISTICS };
 static_assert(STATISTICS * HEAD_DIM * sizeof(float) <= TILE_BIAS, "the statistics borrow the tiles' memory");
 
-// A route is a count, that many entries, and with summaries a bit for each key tile that is among the entries.
-// An entry is 4 x the tile, plus 1 if its first 64 keys are hidden and 2 if its last 64 are.
-constexpr int ENTRY_SHIFT = 2;
+// SLA's linear branch, as the keys leave it (linear_keys.cu).
+struct Linear {
+  View means;   // [channel][feature]: each feature's mean of V, projected
+  View totals;  // a float per feature
+  const float* bias;
+  int feature_map, channels;
+};
 
+// A route is a count, that many tiles, and with summaries a bit for each key tile that is among them.
 struct Job {
   View q, k, v, out, lse;
   View key_bias;                                // a float per key, in octaves: at most 0, and -inf if hidden
   View block_mask;                              // a byte per block
   View k_summaries, v_summaries, summary_bias;  // each key tile as one token
+  View query_order, key_order;                  // an int per position
+  Linear linear;
+  Pinned pinned_queries, pinned_keys;
   Sequences queries, keys;
   float* statistics;
   Channels* channels;
@@ -70,7 +69,7 @@ struct Job {
   float* residues;  // [key_heads][HEAD_DIM][tile_slots]: what rounding took from each tile's sum of V
   int heads, key_heads, row_chunks;
   int tile_slots, tile_bytes, summary_tiles, kept_tiles;
-  int route_words, blocks_per_router, mask_queries, mask_keys;
+  int route_queries, route_words, blocks_per_router, mask_queries, mask_keys;
   int causal;
   float scale;
 
@@ -82,8 +81,9 @@ struct Job {
   }
   DEV float* residue(int key_head, int channel) const { return residues + ((i64)key_head * HEAD_DIM + channel) * tile_slots; }
   DEV char* tile(int key_head, int slot) const { return tiles + ((i64)key_head * tile_slots + slot) * tile_bytes; }
+  DEV int routes_per_head() const { return ceil_div(queries.tokens, route_queries); }
   DEV u32* route(int batch, int head, int block) const {
-    return routes + (((i64)batch * heads + head) * ceil_div(queries.tokens, BLOCK_QUERIES) + block) * route_words;
+    return routes + (((i64)batch * heads + head) * routes_per_head() + block) * route_words;
   }
   DEV int route_bits() const { return 1 + kept_tiles + summary_tiles; }
 };

@@ -3,26 +3,32 @@
 #pragma once
 #include "job.cuh"
 
-constexpr int PREPARE_THREADS = 256, PREPARE_WARPS = PREPARE_THREADS / 32;
+constexpr int PREPARE_THREADS = 2 * TILE_KEYS, PREPARE_WARPS = PREPARE_THREADS / 32;
 
 // A thread block's tile of keys. Heads vary fastest, as they do in most models' memory.
 struct KeyTile {
   int batch, head, slot, index;
-  int first, left;  // its first token, and the tokens from there to the end of the sequence
+  int first, left;   // its first position, and the positions from there to the end of the sequence
+  const int* order;  // the token at each position, if they were regrouped
 
   DEV KeyTile(const Job& job, int number) : head(number % job.key_heads), slot(number / job.key_heads) {
     batch = job.keys.batch_of(slot, TILE_KEYS, job.summary_tiles);
     const Span span = job.key_span(batch);
     index = slot - span.first_unit;
     first = span.start + index * TILE_KEYS, left = index < 0 ? 0 : span.length - index * TILE_KEYS;
+    order = job.key_order.data ? (const int*)job.key_order.row(batch, head, 0) : nullptr;
   }
   // Padding repeats the last key.
-  DEV const char* row(const View& view, int key) const { return view.row(batch, head, first + min(key, left - 1)); }
+  DEV int token(int key) const {
+    const int position = first + min(key, left - 1);
+    return order ? __ldg(order + position) : position;
+  }
+  DEV const char* row(const View& view, int key) const { return view.row(batch, head, token(key)); }
   DEV float mask(const View& bias, int key) const { return bias.data ? __ldg((const float*)row(bias, key)) : 0.f; }
   DEV float bias(const View& bias, int key) const { return key < left ? mask(bias, key) : MINUS_INFINITY; }
 };
 
-extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 2) void measure_tiles(const __grid_constant__ Job job) {
+extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 512 / PREPARE_THREADS) void measure_tiles(const __grid_constant__ Job job) {
   constexpr int ROWS_AT_ONCE = PREPARE_THREADS / ROW_CHUNKS, ROWS = TILE_KEYS / ROWS_AT_ONCE;
   __shared__ float partial[VISIBLE_KEYS][ROWS_AT_ONCE][HEAD_DIM];
   const KeyTile at(job, blockIdx.x);
@@ -32,9 +38,11 @@ extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 2) void measure_tiles(c
   Chunk k[ROWS], v[ROWS];
   bool visible[ROWS];
   UNROLL for (int r = 0; r < ROWS; r++) visible[r] = at.bias(job.key_bias, first_row + r * ROWS_AT_ONCE) != MINUS_INFINITY;
+  int tokens[ROWS];
+  UNROLL for (int r = 0; r < ROWS; r++) tokens[r] = at.token(first_row + r * ROWS_AT_ONCE);
   UNROLL for (int r = 0; r < ROWS; r++) {
-    k[r] = load_chunk(at.row(job.k, first_row + r * ROWS_AT_ONCE), chunk, visible[r] ? job.row_chunks : 0);
-    v[r] = load_chunk(at.row(job.v, first_row + r * ROWS_AT_ONCE), chunk, visible[r] ? job.row_chunks : 0);
+    k[r] = load_chunk(job.k.row(at.batch, at.head, tokens[r]), chunk, visible[r] ? job.row_chunks : 0);
+    v[r] = load_chunk(job.v.row(at.batch, at.head, tokens[r]), chunk, visible[r] ? job.row_chunks : 0);
   }
   float keys = 0, weight = 0;
   UNROLL for (int key = 0; key < TILE_KEYS; key += 32) {

@@ -67,9 +67,11 @@ DEV void pack_values(const Job& job, const KeyTile& at, const View& v, const Vie
   Chunk values[HEAD_DIM / 64][4];
   float counts[4];
   UNROLL for (int i = 0; i < 4; i++) counts[i] = at.bias(bias, 16 * warp + 2 * t + i % 2 + i / 2 * 8) != MINUS_INFINITY;
+  const char* rows[4];
+  UNROLL for (int i = 0; i < 4; i++) rows[i] = at.row(v, 16 * warp + 2 * t + i % 2 + i / 2 * 8);
   UNROLL for (int i = 0; i < 4; i++)
     UNROLL for (int part = 0; part < HEAD_DIM / 64; part++)
-      values[part][i] = load_chunk(at.row(v, 16 * warp + 2 * t + i % 2 + i / 2 * 8), channel_of(8 * part) / 8, counts[i] ? job.row_chunks : 0);
+      values[part][i] = load_chunk(rows[i], channel_of(8 * part) / 8, counts[i] ? job.row_chunks : 0);
   if (COUNTED) store(HEAD_DIM / 8, counts);
 
   float x[HEAD_DIM / 8][4], reach = TOP_VALUE * 0x1p-24f;
@@ -96,7 +98,7 @@ DEV void pack_values(const Job& job, const KeyTile& at, const View& v, const Vie
 }
 
 // Two blocks per tile, for K and for V. They run backwards, starting on what measure_tiles left in the cache.
-extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 2) void pack_tiles(const __grid_constant__ Job job) {
+extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 512 / PREPARE_THREADS) void pack_tiles(const __grid_constant__ Job job) {
   const KeyTile at(job, (gridDim.x - 1 - blockIdx.x) / 2);
   if (at.left <= 0) return;
   if (blockIdx.x % 2) pack_keys(job, at, job.k, job.key_bias);
@@ -120,7 +122,7 @@ extern "C" __global__ __launch_bounds__(PREPARE_THREADS) void pack_summaries(con
   const int key_tiles = ceil_div(job.keys.tokens, TILE_KEYS), number = blockIdx.x / 2 / job.key_heads;
   const int index = number % job.summary_tiles, slot = job.key_span(number / job.summary_tiles).first_unit + key_tiles + index;
   KeyTile at(job, slot * job.key_heads + blockIdx.x / 2 % job.key_heads);
-  at.first = index * TILE_KEYS, at.left = key_tiles - at.first;
+  at.first = index * TILE_KEYS, at.left = key_tiles - at.first, at.order = nullptr;
   if (blockIdx.x % 2) pack_keys(job, at, job.k_summaries, job.summary_bias);
   else pack_values(job, at, job.v_summaries, job.summary_bias, job.channels_of(at.batch, at.head).v_offset);
 }

@@ -1,26 +1,8 @@
 // Rotates rows of Q or K by a Hadamard matrix and rounds them to INT8. The rotation leaves every score as it
 // was and spreads outlier channels over all the others.
-//
-// A warp takes 16 rows. Lane 4g + t holds rows g and g + 8, and of each the chunks t, t + 4, ...
 #pragma once
+#include "lane_row.cuh"
 #include "rounding.cuh"
-
-constexpr int LANE_CHUNKS = HEAD_DIM / 32, LANE_CHANNELS = HEAD_DIM / 4;
-
-struct LaneRow { Chunk chunk[LANE_CHUNKS]; };
-
-DEV LaneRow load_lane_row(const char* row, int chunks) {
-  LaneRow loaded;
-  UNROLL for (int i = 0; i < LANE_CHUNKS; i++) loaded.chunk[i] = load_chunk(row, 4 * i + threadIdx.x % 4, chunks);
-  return loaded;
-}
-
-// Adds eight columns of (16 x 16 rows) x (16 x 16 matrix) to upper[0..1] and lower[0..1].
-DEV void multiply_16(float* upper, float* lower, const u32* upper_pairs, const u32* lower_pairs, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
-      : "r"(upper_pairs[0]), "r"(lower_pairs[0]), "r"(upper_pairs[1]), "r"(lower_pairs[1]), "r"(b0), "r"(b1));
-}
 
 // x = (rows - centre) x signs x Hadamard, not normalised. The sign of channel c is (-1)^(c0 c1 + c3 c4 + c2 c5)
 // in c's bits; without it, an offset common to all channels would land in a single one.

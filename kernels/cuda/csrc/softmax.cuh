@@ -17,25 +17,25 @@ struct Hidden {
 DEV float with_magic(u32 score) { return __uint_as_float(score + WGMMA * MAGIC_BITS); }
 
 // Both of these set x to the log2 of each weight, and `best` to each row's best score in octaves.
-DEV void plain_exponents(float (&x)[64], float (&best)[2], const u32 (&scores)[64], const float (&octaves)[2]) {
+DEV void plain_exponents(float (&x)[SCORES], float (&best)[2], const Scores& scores, const float (&octaves)[2]) {
   UNROLL for (int r = 0; r < 2; r++) {
     int lowest[2] = {(int)scores[2 * r], (int)scores[2 * r + 1]};
-    UNROLL for (int j = 1; j < 16; j++) lowest[j % 2] = min(min(lowest[j % 2], (int)scores[4 * j + 2 * r]), (int)scores[4 * j + 2 * r + 1]);
+    UNROLL for (int j = 1; j < SCORES / 4; j++) lowest[j % 2] = min(min(lowest[j % 2], (int)scores[4 * j + 2 * r]), (int)scores[4 * j + 2 * r + 1]);
     const float first = with_magic(across_lanes<1, 4>(min(lowest[0], lowest[1]), Min()));
     best[r] = (MAGIC - first) * octaves[r];
     // Past this slope INT8's noise is a whole octave, and the offset's own rounding could overflow a weight.
     const float slope = fminf(octaves[r], 0x1p-8f), offset = fmaf(first, slope, TOP_OCTAVES);
-    UNROLL for (int i = 0; i < 64; i++)
+    UNROLL for (int i = 0; i < SCORES; i++)
       if (i / 2 % 2 == r) x[i] = fmaf(with_magic(scores[i]), -slope, offset);
   }
 }
 
-DEV void masked_exponents(float (&x)[64], float (&best)[2], const u32 (&scores)[64], const float (&octaves)[2],
+DEV void masked_exponents(float (&x)[SCORES], float (&best)[2], const Scores& scores, const float (&octaves)[2],
                           u32 tile, const Hidden& hidden) {
   const int column = afresh(threadIdx.x) % 4 * 2;
   const int from[2] = {hidden.from[0] - column, hidden.from[1] - column};
   best[0] = best[1] = -HUGE_FLOAT;
-  UNROLL for (int j = 0; j < 16; j++) {
+  UNROLL for (int j = 0; j < SCORES / 4; j++) {
     const float2 bias = load_shared_pair(tile + TILE_BIAS + 4 * (8 * j + column));
     const u32 bits = hidden.bits[j / 4] >> column;
     UNROLL for (int i = 4 * j; i < 4 * j + 4; i++) {
@@ -46,7 +46,7 @@ DEV void masked_exponents(float (&x)[64], float (&best)[2], const u32 (&scores)[
     }
   }
   UNROLL for (int r = 0; r < 2; r++) best[r] = across_lanes<1, 4>(best[r], Max());
-  UNROLL for (int i = 0; i < 64; i++) x[i] = (x[i] - best[i / 2 % 2]) + TOP_OCTAVES;
+  UNROLL for (int i = 0; i < SCORES; i++) x[i] = (x[i] - best[i / 2 % 2]) + TOP_OCTAVES;
 }
 
 struct Softmax {
@@ -62,18 +62,18 @@ struct Softmax {
 
   // `find_hidden` is only called for a tile that is masked or has a bias.
   template <typename FindHidden>
-  DEV void weigh(Weights& weights, const u32 (&scores)[64], float2 q_octaves, u32 tile, const Header& header,
+  DEV void weigh(Weights& weights, const Scores& scores, float2 q_octaves, u32 tile, const Header& header,
                  bool masked, FindHidden find_hidden) {
     const float octaves[2] = {q_octaves.x * header.k_step, q_octaves.y * header.k_step};
     masked = GENERAL && (masked || header.has_bias);
 #if COUNTED
     if (!masked) return move_level(weigh_by_bits(weights, scores, octaves, odd), header);
 #endif
-    float x[64], best[2], sums[2] = {};
+    float x[SCORES], best[2], sums[2] = {};
     if (masked) masked_exponents(x, best, scores, octaves, tile, find_hidden());
     else plain_exponents(x, best, scores, octaves);
     move_level(odd ? best[1] : best[0], header);
-    UNROLL for (int u = 0; u < 8; u++)
+    UNROLL for (int u = 0; u < SCORES / 8; u++)
       UNROLL for (int r = 0; r < 2; r++) {
         float four[4];
         UNROLL for (int i = 0; i < 4; i++) four[i] = exp2_fast(x[8 * u + 2 * r + i % 2 + i / 2 * 4]);

@@ -1,4 +1,4 @@
-// A packed tile of 128 keys, and the arithmetic that goes with it. job.py mirrors the sizes.
+// A packed tile of TILE_KEYS keys (128 or 64), and the arithmetic that goes with it. job.py mirrors the sizes.
 // The tile is what the tensor cores read, byte for byte, so a plain copy loads it.
 #pragma once
 #include "rounding.cuh"
@@ -15,7 +15,6 @@
 // On wgmma those channels are part of the tile.
 #define COUNTED (WGMMA && SUM_IN_PRODUCT)
 
-constexpr int TILE_KEYS = 128;
 constexpr int VALUE_BYTES = PV == FP16 ? 2 : 1;
 
 // K and V are stored as cores of 8 rows x 16 bytes, in row-major order of cores.
@@ -38,8 +37,10 @@ constexpr float TOP_WEIGHT = PV == FP8 ? 448 : PV == FP8_HALF ? 224 : PV == INT8
 constexpr float TOP_OCTAVES = PV == FP8 ? 8.80735492f : PV == FP8_HALF ? 7.80735492f : PV == INT8 ? 7.98868469f : 10;
 constexpr float TOP_VALUE = PV == FP8 ? 448 : PV == FP8_HALF ? 2.25f : PV == INT8 ? 127 : 1024;
 
-// A lane's weights as operands, and its share of their product with V (and, in the last columns, their own sum).
-typedef u32 Weights[16 * VALUE_BYTES];
+// A lane's scores, its weights as operands, and its share of their product with V (and, last, of their own sum).
+constexpr int SCORES = TILE_KEYS / 2;
+typedef u32 Scores[SCORES];
+typedef u32 Weights[SCORES / 4 * VALUE_BYTES];
 constexpr int SUMS = HEAD_DIM / 2 + SUM_IN_PRODUCT * 4;
 #if PV == FP8_HALF
 typedef u32 TileSums[SUMS / 2];

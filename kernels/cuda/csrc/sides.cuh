@@ -1,0 +1,39 @@
+// The argument of the regrouping kernels. job.py mirrors this file.
+#pragma once
+#include "view.cuh"
+
+constexpr int PROBES = 64;
+
+// The queries, or the keys.
+struct Side {
+  View x, bias;
+  uint4* sketches;  // [batch][heads][tokens]: a signed byte for each probe
+  int* orders;      // [2][batch][heads][tokens]: each level reads one and writes the other
+  u16* bins;        // [batch][heads][tokens]
+  Pinned pinned;
+  int heads, tokens, free_tokens, block_size;
+
+  DEV int free_token(int n) const { return pinned.nth_free(n, block_size); }
+};
+
+struct RegroupJob {
+  Side sides[2];
+  int batches, row_chunks, level;
+};
+
+// Each head of each side gets the same number of thread blocks.
+struct Part {
+  int side, batch, head, index;
+  i64 first_token, order_size;
+
+  DEV Part(const RegroupJob& job) {
+    const int heads = job.sides[0].heads + job.sides[1].heads;
+    head = blockIdx.x % heads, batch = blockIdx.x / heads % job.batches, index = blockIdx.x / heads / job.batches;
+    side = head >= job.sides[0].heads, head -= side * job.sides[0].heads;
+    const Side& own = job.sides[side];
+    first_token = ((i64)batch * own.heads + head) * own.tokens, order_size = (i64)job.batches * own.heads * own.tokens;
+  }
+};
+
+// The n-th of a sample of `count` places. Steps of the golden ratio never fall in time with a frame's rows.
+DEV int spread(int n, int count) { return __umulhi(n * 0x9E3779B9u, count); }

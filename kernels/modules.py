@@ -1,0 +1,102 @@
+"""SLA as torch modules, with the constructor, call and state dict of the paper's own (arXiv 2509.24006)."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import trainable
+from .call import SPARSE_BLOCK_SIZES, Call
+from .describe import check_choice, describe_trained
+from .dispatch import dispatch
+from .linear import FEATURE_MAPS, LinearBranch
+from .record import Run, record
+
+
+class SparseLinearAttention(nn.Module):
+    """Softmax attention over each query block's `topk` share of key blocks, plus `proj_l` of linear attention.
+
+    On a card it computes in bf16, or in fp16 without `use_bf16`. Queries and keys always share their feature map,
+    which has no parameters, so `tie_feature_map_qk` changes nothing.
+    """
+
+    topk: float
+    feature_map: str
+    BLKQ: int
+    BLKK: int
+    dtype: torch.dtype
+    proj_l: nn.Linear
+
+    def __init__(
+        self,
+        head_dim: int,
+        topk: float,
+        feature_map: str = "softmax",
+        BLKQ: int = 64,
+        BLKK: int = 64,
+        use_bf16: bool = True,
+        tie_feature_map_qk: bool = True,
+    ) -> None:
+        super().__init__()
+        check_choice("feature_map", feature_map, tuple(FEATURE_MAPS))
+        if not isinstance(head_dim, numbers.Integral) or head_dim < 1:
+            raise ValueError(f"head_dim must be a positive integer; got {head_dim!r}")
+        self.topk, self.feature_map, self.BLKQ, self.BLKK = topk, feature_map, BLKQ, BLKK
+        self._check_blocks()
+        self.dtype = torch.bfloat16 if use_bf16 else torch.float16
+        self.proj_l = nn.Linear(head_dim, head_dim, dtype=torch.float32)
+        self.init_weights_()
+
+    def init_weights_(self) -> None:
+        """The branch starts at zero, so an untrained module is plain top-k attention."""
+        for parameter in self.proj_l.parameters():
+            nn.init.zeros_(parameter)
+
+    @torch.compiler.disable
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, return_sparsity: bool = False) -> Any:
+        """Takes (batch, heads, tokens, head_dim). `return_sparsity` adds the share of key blocks that was *kept*."""
+        self._check_blocks()
+        branch = LinearBranch(self.proj_l.weight, self.proj_l.bias, self.feature_map)
+        call = describe_trained(q, k, v, branch, 1 - self.topk, (self.BLKQ, self.BLKK))
+        out = self._attend(call)
+        return (out, call.exact_share) if return_sparsity else out
+
+    def extra_repr(self) -> str:
+        return f"topk={self.topk}, feature_map={self.feature_map!r}, BLKQ={self.BLKQ}, BLKK={self.BLKK}"
+
+    def _attend(self, call: Call) -> Tensor:
+        out, backend, reason = trainable.attend(call, self.dtype)
+        record(Run("sla", "sla", backend, reason, call.exact_share))
+        return out
+
+    def _check_blocks(self) -> None:
+        """At each call too, because training scripts change these as they go."""
+        if isinstance(self.topk, bool) or not isinstance(self.topk, numbers.Real) or not 0 < float(self.topk) <= 1:
+            raise ValueError(f"topk is the share of key blocks kept, over 0 and at most 1; got {self.topk!r}")
+        for name, size in (("BLKQ", self.BLKQ), ("BLKK", self.BLKK)):
+            if size not in SPARSE_BLOCK_SIZES:
+                raise ValueError(f"{name} must be 64 or 128; got {size!r}")
+
+
+class SageSparseLinearAttention(SparseLinearAttention):
+    """The same weights and formula on the quantised kernels, for inference."""
+
+    def __init__(
+        self,
+        head_dim: int,
+        topk: float,
+        feature_map: str = "softmax",
+        BLKQ: int = 128,
+        BLKK: int = 64,
+        use_bf16: bool = True,
+        tie_feature_map_qk: bool = True,
+    ) -> None:
+        super().__init__(head_dim, topk, feature_map, BLKQ, BLKK, use_bf16, tie_feature_map_qk)
+
+    def _attend(self, call: Call) -> Tensor:
+        # proj_l alone asks for no gradients, or every call outside no_grad() would.
+        with torch.set_grad_enabled(call.needs_gradients):
+            return dispatch(call).out
