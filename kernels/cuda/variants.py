@@ -109,12 +109,7 @@ class Attend:
 
     @property
     def defines(self) -> dict[str, int]:
-        shape = {
-            "ROWS": self.rows,
-            "GENERAL": self.general,
-            "PARK_QUERIES": self.parks_queries,
-            "OVERLAP": self.overlaps,
-        }
+        shape = {"ROWS": self.rows, "GENERAL": self.general, "PARK_QUERIES": self.parks_queries}
         return self.tiles.defines | shape | {"STAGES": self.stages, "SHARED_BYTES": self.shared_bytes}
 
     @property

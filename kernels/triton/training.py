@@ -49,7 +49,7 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
 def sparse_options(kernel: str, own: int, device: torch.device) -> dict[str, int]:
     """Each stage holds another step's two tiles in shared memory, and RTX cards have little."""
     roomy = card_of(device).architecture.shared_kilobytes > 99
-    stages = {"forward": 3 if roomy else 2, "query_gradients": 2 if roomy else 1, "key_gradients": 2 if roomy else 1}
+    stages = {"forward": 2, "query_gradients": 2 if roomy else 1, "key_gradients": 1}
     return {"num_warps": own // 16, "num_stages": stages[kernel]}
 
 
