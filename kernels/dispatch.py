@@ -37,7 +37,7 @@ def dispatch(call: Call) -> Result:
 def attempt(call: Call) -> Result | Refusal:
     """A refusal leaves the choice of fallback to the caller. No other attention has a trained linear branch."""
     result = _attempt_kernels(call)
-    return _execute_unquantised(call, result.reason) if call.linear and isinstance(result, Refusal) else result
+    return execute_unquantised(call, result.reason) if call.linear and isinstance(result, Refusal) else result
 
 
 def _attempt_kernels(call: Call) -> Result | Refusal:
@@ -70,7 +70,8 @@ def execute(call: Call, chosen: Plan) -> Result:
     return Result(out, lse, Run(call.mode, chosen.mode, backend, chosen.reason, exact_share))
 
 
-def _execute_unquantised(call: Call, why: str) -> Result:
+def execute_unquantised(call: Call, why: str) -> Result:
+    """For a call with a linear branch."""
     out, backend, reason = trainable.attend(call)
     why = "; ".join(dict.fromkeys(filter(None, (why, reason))))
     return Result(out, None, Run(call.mode, "sla", backend, why, call.exact_share))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from comfy_api.latest import ComfyExtension, io
 
 from . import status
+from .loader import AttentionPatchLoader
 from .patch import AttentionPatch
 
 
@@ -13,4 +14,4 @@ class AttentionPatchExtension(ComfyExtension):
         status.add_route()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [AttentionPatch]
+        return [AttentionPatch, AttentionPatchLoader]

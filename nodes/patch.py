@@ -10,8 +10,9 @@ from comfy_api.latest import io
 
 from ..kernels.call import MODES, SKIPPED
 from ..kernels.describe import check_choice, check_sparsity
-from . import status
-from .override import Override, Settings
+from . import advice, graph, status, trained
+from .model_pass import ModelPass
+from .override import Override, Settings, current
 from .schedule import Schedule, parse_blocks
 
 OVERRIDE_SLOT = "optimized_attention_override"
@@ -55,14 +56,14 @@ class AttentionPatch(io.ComfyNode):
                 options=list(SKIPPED_OPTIONS),
                 default="auto",
                 optional=True,
-                tooltip="sla only. summarize (and auto): a skipped block counts as its mean. drop: it is left out,"
-                " as LoRAs distilled on top-k attention expect.",
+                tooltip="sla only. auto: a checkpoint's trained linear branch, and otherwise summarize. summarize: a"
+                " skipped block counts as its mean. drop: it is left out, as LoRAs distilled on top-k expect.",
             ),
             io.Boolean.Input(
                 "regroup",
                 default=True,
                 optional=True,
-                tooltip="sla only: put similar tokens in one block. Not in this release, and the node says so.",
+                tooltip="sla only: put similar tokens in one block, so that skipping loses less.",
             ),
             io.Boolean.Input(
                 "strict",
@@ -79,6 +80,8 @@ class AttentionPatch(io.ComfyNode):
             inputs=inputs,
             outputs=[io.Model.Output(tooltip="The patched model, for the sampler.")],
             hidden=[io.Hidden.unique_id],
+            # Or two such nodes with the same inputs would share one result, and one of them would show nothing.
+            not_idempotent=True,
         )
 
     @classmethod
@@ -96,7 +99,7 @@ class AttentionPatch(io.ComfyNode):
     ) -> io.NodeOutput:
         check_choice("mode", mode, MODES)
         check_choice("skipped", skipped, SKIPPED_OPTIONS)
-        settings = Settings(mode, check_sparsity(sparsity), skipped.replace("auto", "summarize"), regroup, strict)
+        settings = Settings(mode, check_sparsity(sparsity), skipped, regroup, strict)
         schedule = Schedule(sparse_start, sparse_end, parse_blocks(dense_blocks))
 
         patched = model.clone()
@@ -108,13 +111,30 @@ class AttentionPatch(io.ComfyNode):
         patched.add_wrapper_with_key(
             WrappersMP.OUTER_SAMPLE, WRAPPER_KEY, functools.partial(_sample, override, node_id)
         )
+        patched.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, WRAPPER_KEY)
+        patched.add_wrapper_with_key(WrappersMP.APPLY_MODEL, WRAPPER_KEY, _apply_model)
         return io.NodeOutput(patched)
 
 
 def _sample(override: Override, node_id: str | None, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    # Read now, because a shift node may come after this one.
-    override.begin(executor.class_obj.model_patcher.get_model_object("model_sampling"))
+    # Read now, because a shift node or a LoRA may come after this one.
+    patcher = executor.class_obj.model_patcher
+    branches = patcher.attachments.get(trained.ATTACHMENT)
+    override.begin(patcher.get_model_object("model_sampling"), branches)
+    files = advice.model_files(graph.model_chain().values())
+    status.publish_warnings(node_id, advice.warnings_for(override.settings, override.schedule, branches, files))
     try:
         return executor(*args, **kwargs)
     finally:
-        status.publish(node_id, override.tally)
+        status.publish(node_id, override)
+
+
+def _apply_model(executor: Any, latent: Any, sigma: Any, concat: Any, text: Any, *args: Any, **kwargs: Any) -> Any:
+    outer, current.model_pass = (
+        current.model_pass,
+        ModelPass.of(executor.class_obj.diffusion_model, latent, text, kwargs),
+    )
+    try:
+        return executor(latent, sigma, concat, text, *args, **kwargs)
+    finally:
+        current.model_pass = outer

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-WAN_TEXT_TOKENS = 512
+from .model_pass import SelfAttention
+
 SIGMA_TOLERANCE = 1e-6
 """A step's sigma is fp32 and a boundary is fp64, and the usual step counts land right on the boundary."""
 
@@ -56,19 +56,11 @@ class Steps:
         self._schedule, self._model_sampling = schedule, model_sampling
         self._latest: tuple[Tensor | None, bool] = (None, False)
 
-    def why_dense(self, queries: int, keys: int, options: dict[str, Any]) -> str | None:
+    def why_dense(self, call: SelfAttention, options: dict[str, Any], every_step: bool = False) -> str | None:
         """None if this call may be sparse."""
-        if queries != keys or keys == WAN_TEXT_TOKENS:
-            return "cross-attention is never sparse"
-        if math.prod(options.get("grid_sizes", (0,))) != keys:
-            return "this sequence may hold text, audio or reference tokens, which must not be skipped"
-        if "sigmas" in options and not self._is_sparse_step(options["sigmas"]):
+        if not every_step and "sigmas" in options and not self._is_sparse_step(options["sigmas"]):
             return "outside sparse_start to sparse_end"
-        if "block_index" in options and self._schedule.keeps_dense(
-            options["block_index"], options.get("total_blocks", 0)
-        ):
-            return "listed in dense_blocks"
-        return None
+        return "listed in dense_blocks" if self._schedule.keeps_dense(call.block, call.blocks) else None
 
     def _is_sparse_step(self, sigmas: Tensor) -> bool:
         # Reading a sigma waits for the device, so each step's is read once.

@@ -10,10 +10,11 @@ from comfy.model_management import get_torch_device
 from server import PromptServer
 
 from ..kernels.cards import card_of
-from .override import Tally
+from .override import Override
 
 ROUTE = "/attention_patch/status"
 EVENT = "attention_patch.ran"
+WARNINGS_EVENT = "attention_patch.warnings"
 NEVER_CALLED = "Never called: a later node replaced this patch, or the model does not use ComfyUI's attention hook."
 
 
@@ -25,9 +26,25 @@ def add_route() -> None:
         server.routes.get(ROUTE)(_answer)
 
 
-def publish(node_id: str | None, tally: Tally) -> None:
-    ran = [{"kernel": kernel, "calls": calls, "reason": reason} for (kernel, reason), calls in tally.items()]
-    lines = [f"{row['kernel']} x {row['calls']}" + (f" ({row['reason']})" if row["reason"] else "") for row in ran]
+def publish_warnings(node_id: str | None, warnings: list[str]) -> None:
+    for warning in warnings:
+        logging.getLogger("attention_patch").warning("Attention Patch: %s", warning)
+    if node_id is not None:
+        server = PromptServer.instance
+        vars(server).setdefault("attention_patch_warnings", {})[node_id] = warnings
+        server.send_sync(WARNINGS_EVENT, {"node": node_id, "warnings": warnings}, server.client_id)
+
+
+def publish(node_id: str | None, override: Override) -> None:
+    ran, lines = [], []
+    for (kernel, reason), calls in override.tally.items():
+        row = {"kernel": kernel, "calls": calls, "reason": reason}
+        if work := override.exact_work.get((kernel, reason)):
+            row["exact_share"] = round(work / calls, 4)
+        ran.append(row)
+        lines.append(
+            f"{kernel} x {calls}" + (f", {work / calls:.1%} exact" if work else "") + (f" ({reason})" if reason else "")
+        )
     lines = lines or [NEVER_CALLED]
     logging.getLogger("attention_patch").info("Attention Patch on %s", "\n  ".join([_card()["label"], *lines]))
     if node_id is not None:
@@ -42,4 +59,6 @@ def _card() -> dict[str, Any]:
 
 
 async def _answer(_request: web.Request) -> web.Response:
-    return web.json_response({"card": _card(), "nodes": PromptServer.instance.attention_patch_runs})
+    server = PromptServer.instance
+    warnings = getattr(server, "attention_patch_warnings", {})
+    return web.json_response({"card": _card(), "nodes": server.attention_patch_runs, "warnings": warnings})

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from host import BACKEND, insert, status
 from support import HAS_HOPPER, copy_checkout
 
 from tools import fp64, wan
@@ -12,7 +13,6 @@ from tools.checkout import ROOT
 from tools.server import ComfyUI, WorkflowError
 
 pytestmark = pytest.mark.xdist_group("one server")
-BACKEND = "wgmma" if HAS_HOPPER else "reference"
 FOLDER = "My attention-pack v1.2"
 SIZE, VIDEO = wan.Size(dim=128, ffn=8, layers=2), wan.Video(256, 256, 9, steps=2)
 CALLS = 2 * SIZE.layers * VIDEO.steps
@@ -89,6 +89,31 @@ def test_the_schedule_follows_a_shift_that_comes_after_the_patch(comfyui, shift)
     nodes = wan.workflow(wan.Video(256, 256, 9, steps=5), mode="sla", sparse_end=0.8, dense_blocks="-1")
     nodes[wan.SHIFT]["inputs"]["shift"] = shift
     assert calls_of(wan.sample(comfyui, nodes), f"sla on {BACKEND}") == 3
+
+
+@pytest.mark.parametrize("shift_first", [False, True])
+def test_two_samplers_are_sparse_on_the_same_steps_as_one(comfyui, shift_first):
+    """As in Wan 2.2, each half has a patch of its own."""
+    nodes = wan.workflow(wan.Video(256, 256, 9, steps=4), mode="sla", sparse_start=0.25, sparse_end=0.75)
+    if shift_first:
+        shift = nodes.pop(wan.SHIFT)
+        nodes["timer"]["inputs"]["model"] = [wan.PATCH, 0]
+        insert(nodes, wan.LOADER, shift["class_type"], wan.SHIFT, shift=shift["inputs"]["shift"])
+    whole = wan.sample(comfyui, nodes)
+    assert calls_of(whole, f"sla on {BACKEND}") == 2 * SIZE.layers
+
+    nodes["late patch"] = nodes[wan.PATCH]
+    nodes["late shift"] = {**nodes[wan.SHIFT], "inputs": nodes[wan.SHIFT]["inputs"] | {"model": ["late patch", 0]}}
+    shared = nodes[wan.SAMPLER]["inputs"].copy()
+    shared |= {"noise_seed": shared.pop("seed"), "start_at_step": 0, "end_at_step": 2}
+    early = shared | {"add_noise": "enable", "return_with_leftover_noise": "enable"}
+    late = shared | {"add_noise": "disable", "return_with_leftover_noise": "disable", "latent_image": ["early", 0]}
+    late |= {"start_at_step": 2, "end_at_step": 4, "model": ["late patch" if shift_first else "late shift", 0]}
+    for name, inputs in (("early", early), (wan.SAMPLER, late)):
+        nodes[name] = {"class_type": "KSamplerAdvanced", "inputs": inputs}
+    assert fp64.error(wan.sample(comfyui, nodes).latent, whole.latent.double()) < 0.01
+    for patch in (wan.PATCH, "late patch"):
+        assert [row["calls"] for row in status(comfyui, "nodes", patch) if "exact_share" in row] == [SIZE.layers]
 
 
 def test_only_the_required_inputs(comfyui):

@@ -1,4 +1,7 @@
-"""Posts the Wan workflow once without the patch and once for each mode, and prints what ran and how it compares."""
+"""Posts the Wan workflow once without the patch and once for each mode, and prints what ran and how it compares.
+
+Then it samples the trained model, to show what the modes do to a video.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,17 @@ from typing import Any
 import torch
 
 from . import fp64, wan
-from .checkout import import_as_attention_patch
+from .checkout import WORK, import_as_attention_patch
 from .server import ComfyUI, WorkflowError
+from .shapes import render
 
 PATCHES: dict[str, dict[str, Any]] = {
     "dense": {"mode": "dense"},
     "sage2": {"mode": "sage2"},
     "sage2++": {"mode": "sage2++"},
     "int8": {"mode": "int8"},
-    "sla 0.9 drop": {"mode": "sla", "sparsity": 0.9, "skipped": "drop"},
-    "sla 0.9 summarize": {"mode": "sla", "sparsity": 0.9, "skipped": "summarize"},
+    "sla 0.9 drop": {"mode": "sla", "sparsity": 0.9, "skipped": "drop", "regroup": False},
+    "sla 0.9 defaults": {"mode": "sla", "sparsity": 0.9},
 }
 
 
@@ -50,7 +54,7 @@ def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched
             plain = wan.sample(comfyui, wan.workflow(video))
             print(f"{'no patch':19}{plain.seconds_per_step:8.3f}{1:9.2f}x{'':12}  ComfyUI's attention", flush=True)
             for name, patch in patches.items():
-                run = wan.sample(comfyui, wan.workflow(video, **patch, sparse_start=0, regroup=False, strict=True))
+                run = wan.sample(comfyui, wan.workflow(video, **patch, sparse_start=0, strict=True))
                 speed, difference = (
                     plain.seconds_per_step / run.seconds_per_step,
                     fp64.error(run.latent, plain.latent.double()),
@@ -64,12 +68,31 @@ def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched
     print("\nThe difference is norm(patched - plain) / norm(plain) of the final latents.")
 
 
+def show_shapes(clip: render.Clip) -> None:
+    from attention_patch.cli.install import install
+
+    print(f"\nA small trained Wan: {clip.frames} frames of 1,024 tokens, {clip.steps} steps, the first fifth dense")
+    with tempfile.TemporaryDirectory() as folder:
+        wan.furnish(base := Path(folder))
+        render.furnish(base)
+        install(base)
+        with ComfyUI(base, None if torch.cuda.is_available() else "reference") as comfyui:
+            rows = {"dense": render.pictures(comfyui, clip, mode="dense")}
+            for name in ("sage2", "sla 0.9 defaults", "sla 0.9 drop"):
+                rows[name] = render.pictures(comfyui, clip, **PATCHES[name], strict=True)
+                print(f"{name:19}{float(render.psnr(rows[name], rows['dense'])):8.1f} dB against dense", flush=True)
+    render.contact_sheet(rows, WORK / "contact-sheet.png")
+    print(f"The frames are in {WORK / 'contact-sheet.png'}")
+
+
 def main() -> None:
     try:
         if torch.cuda.is_available():
             compare(wan.Size(dim=1024, ffn=2048, layers=4), wan.Video(832, 480, 81, steps=6))
+            show_shapes(render.Clip())
         else:
             compare(wan.Size(dim=256, ffn=256, layers=2), wan.Video(320, 256, 17, steps=3))
+            show_shapes(render.Clip(frames=3, steps=10))
     except WorkflowError as error:
         raise SystemExit(f"The demo failed: {error}") from None
 

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 import torch
+from comfy.latent_formats import Wan21
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import ComfyExtension, io
 
@@ -15,11 +16,24 @@ _step_ends: list[float] = []
 class RandomConditioning(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema("RandomConditioning", inputs=[io.Int.Input("seed")], outputs=[io.Conditioning.Output()])
+        inputs = [io.Int.Input("seed"), io.Int.Input("width", optional=True)]
+        return io.Schema("RandomConditioning", inputs=inputs, outputs=[io.Conditioning.Output()])
 
     @classmethod
-    def execute(cls, seed: int) -> io.NodeOutput:
-        return io.NodeOutput([[torch.randn(1, 512, 4096, generator=torch.Generator().manual_seed(seed)), {}]])
+    def execute(cls, seed: int, width: int = 4096) -> io.NodeOutput:
+        return io.NodeOutput([[torch.randn(1, 512, width, generator=torch.Generator().manual_seed(seed)), {}]])
+
+
+class WithoutVAEScaling(io.ComfyNode):
+    """The latent as the model made it, before the sampler scaled it for Wan's VAE."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("WithoutVAEScaling", inputs=[io.Latent.Input("samples")], outputs=[io.Latent.Output()])
+
+    @classmethod
+    def execute(cls, samples: Any) -> io.NodeOutput:
+        return io.NodeOutput({"samples": Wan21().process_in(samples["samples"])})
 
 
 class TimeSteps(io.ComfyNode):
@@ -60,7 +74,7 @@ class StepEnds(io.ComfyNode):
 
 class StandIns(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [RandomConditioning, TimeSteps, StepEnds]
+        return [RandomConditioning, WithoutVAEScaling, TimeSteps, StepEnds]
 
 
 async def comfy_entrypoint() -> StandIns:

@@ -89,10 +89,11 @@ def random_weights(size: Size) -> dict[str, Tensor]:
     return weights
 
 
-def furnish(base: Path, size: Size) -> None:
-    """Puts the model and the stand-in nodes into a ComfyUI's base folder."""
+def furnish(base: Path, size: Size | None = None) -> None:
+    """Puts the stand-in nodes, and a model of this size, into a ComfyUI's base folder."""
     (models := base / "models" / "diffusion_models").mkdir(parents=True)
-    save_file(random_weights(size), models / MODEL_FILE)
+    if size:
+        save_file(random_weights(size), models / MODEL_FILE)
     (base / "custom_nodes").mkdir(exist_ok=True)
     shutil.copy(Path(__file__).with_name("stand_in_nodes.py"), base / "custom_nodes")
 

@@ -1,0 +1,149 @@
+"""A ComfyUI pack for the tests: tiny random models from ComfyUI's own classes, and a witness of their attention."""
+
+import os
+
+import comfy.model_management
+import comfy.model_patcher
+import comfy.nested_tensor
+import comfy.supported_models
+import folder_paths
+import torch
+from comfy.patcher_extension import WrappersMP
+
+TEXT = 19
+WAN = dict(image_model="wan2.1", model_type="t2v", dim=128, ffn_dim=8, num_heads=1, num_layers=3, text_dim=32)
+FLUX = dict(vec_in_dim=8, context_in_dim=32, hidden_size=128, mlp_ratio=1, num_heads=1, depth=1, depth_single_blocks=2)
+FLUX |= dict(axes_dim=[16, 56, 56], theta=256, qkv_bias=True, guidance_embed=False, in_channels=16, out_channels=16)
+HUNYUAN = dict(patch_size=[1, 2, 2], byt5=False, meanflow=False, meanflow_sum=False, use_cond_type_embedding=False)
+LTX = dict(num_layers=3, num_attention_heads=1, attention_head_dim=64, cross_attention_dim=64, caption_channels=32)
+LTX_AUDIO = dict(audio_num_attention_heads=1, audio_attention_head_dim=64, audio_cross_attention_dim=64)
+LTX_AUDIO |= dict(connector_num_layers=0, caption_channels=16)
+H3 = dict(
+    hidden_size=64, num_layers=3, token_refiner_num_layers=1, num_attention_heads=1, ffn_hidden_size=8, text_dim=32
+)
+MOCHI = dict(in_channels=12, hidden_size_x=192, hidden_size_y=32, depth=3, num_heads=2, t5_feat_dim=32, use_t5=True)
+MOCHI |= dict(mlp_ratio_x=64, mlp_ratio_y=1.5, learn_sigma=False, use_extended_posenc=True, qk_norm=True)
+MOCHI |= dict(posenc_preserve_area=True)
+COG = dict(num_attention_heads=1, attention_head_dim=64, in_channels=16, text_embed_dim=32, num_layers=3)
+QWEN = dict(num_layers=3, num_attention_heads=1, joint_attention_dim=32)
+VIDEO = (1, 16, 3, 30, 34)
+
+MODELS = {
+    "wan": ("WAN21_T2V", WAN | dict(in_dim_ref_conv=16), [VIDEO]),
+    "hunyuan": ("HunyuanVideo", FLUX | HUNYUAN | dict(vision_in_dim=None), [VIDEO]),
+    "ltx": ("LTXV", LTX, [(1, 128, 5, 12, 13)]),
+    "ltx-2": ("LTXAV", LTX | LTX_AUDIO, [(1, 128, 5, 12, 13), (1, 8, 800, 16)]),
+    "h3": ("MiniMaxH3", H3 | dict(time_embed_hidden_size=16, time_embed_dim=16), [(1, 24, 3, 30, 34), (1, 32, 2, 70)]),
+    "mochi": ("GenmoMochi", MOCHI, [(1, 12, 3, 30, 34)]),
+    "cogvideox": (
+        "CogVideoX_T2V",
+        COG | dict(patch_size_t=2, use_rotary_positional_embeddings=True),
+        [(1, 16, 5, 30, 34)],
+    ),
+    "flux": ("Flux", FLUX | dict(patch_size=2, txt_ids_dims=[]), [(1, 16, 55, 57)]),
+    "qwen": ("QwenImage", QWEN, [(1, 16, 1, 55, 57)]),
+}
+
+
+def references(family, latent):
+    """The conditions that add tokens to the sequence, or turn some of the latent's into references."""
+    frame = torch.randn_like(latent[:, :, :1] if latent.ndim == 5 else latent[..., :20, :20])
+    guides = torch.randint(8, (1, 3, 12 * 13, 2))
+    return {
+        "wan": {"reference_latents": [frame], "context_latents": [frame[..., :10, :10]]},
+        "hunyuan": {"ref_latent": frame},
+        "ltx": {"keyframe_idxs": guides},
+        "ltx-2": {"keyframe_idxs": guides},
+        "h3": {"minimax_keyframes": [{"latent": frame, "resolved_frame_index": 0}]},
+        "flux": {"reference_latents": [frame]},
+        "qwen": {"reference_latents": [frame[..., :20, :20]]},
+    }[family]
+
+
+class TinyModel:
+    """`seed` changes the video's latent, and nothing else."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL", "CONDITIONING", "LATENT"), "make"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        numbers = dict.fromkeys(("seed", "text"), ("INT",)) | dict.fromkeys(("referring", "subclass"), ("BOOLEAN",))
+        return {"required": {"family": (list(MODELS),), **numbers}}
+
+    def make(self, family, seed, text, referring, subclass):
+        torch.manual_seed(0)
+        name, options, shapes = MODELS[family]
+        kind = getattr(comfy.supported_models, name)
+        config = kind(kind.unet_config | options)
+        device = comfy.model_management.get_torch_device()
+        config.set_inference_dtype(torch.bfloat16 if device.type == "cuda" else torch.float32, None)
+        model = config.get_model({})
+        weights = model.diffusion_model.state_dict()
+        for key, x in weights.items():
+            weights[key] = (
+                torch.randn(x.shape) * x[0].numel() ** -0.5
+                if x.ndim > 1
+                else torch.full(x.shape, 1.0 * ("weight" in key))
+            )
+        model.diffusion_model.load_state_dict({key: x.to(config.unet_config["dtype"]) for key, x in weights.items()})
+        if subclass:
+            model.diffusion_model.__class__ = type("NextYearsModel", (type(model.diffusion_model),), {})
+
+        video, *audio = (torch.randn(shape) for shape in shapes)
+        conditions = references(family, video) if referring else {}
+        conditions |= {"pooled_output": torch.randn(1, 8)}
+        if family in ("hunyuan", "mochi", "ltx"):
+            conditions["attention_mask"] = (torch.arange(text) < text - 2)[None].long()
+        guided = "keyframe_idxs" in conditions
+        changing = video[:, :, :-1] if guided else video
+        changing.copy_(torch.randn(changing.shape, generator=torch.Generator().manual_seed(seed)))
+        latent = {"samples": comfy.nested_tensor.NestedTensor([video, *audio]) if audio else video}
+        if guided:
+            latent["noise_mask"] = (torch.arange(5) < 4).float().view(1, 1, 5, 1, 1)
+        patcher = comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu"))
+        return patcher, [[torch.randn(1, text, 32), conditions]], latent
+
+
+class Witness:
+    """Saves each attention call's inputs and output. It hands every call to the attention node before it."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "watch"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "file": ("STRING",)}}
+
+    def watch(self, model, file):
+        model, calls = model.clone(), []
+        options = model.model_options["transformer_options"]
+        earlier = options["optimized_attention_override"]
+
+        @torch.compiler.disable
+        def witness(func, q, k, v, heads, mask=None, **keywords):
+            out = earlier(func, q, k, v, heads, mask, **keywords)
+            tensors = [x if x.ndim == 4 else x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v, out)]
+            calls.append([x if x is None else x.to("cpu", copy=True) for x in (*tensors, mask)])
+            return out
+
+        def save(executor, *arguments, **keywords):
+            result = executor(*arguments, **keywords)
+            torch.save(calls, os.path.join(folder_paths.get_output_directory(), file))
+            return result
+
+        options["optimized_attention_override"] = witness
+        model.add_wrapper(WrappersMP.OUTER_SAMPLE, save)
+        return (model,)
+
+
+class Finish:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "finish", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"samples": ("LATENT",)}}
+
+    def finish(self, samples):
+        return ()
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, Witness, Finish)}

@@ -1,0 +1,72 @@
+"""Samples the demo's model in a real ComfyUI, and lays its frames side by side."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from .. import wan
+from ..server import ComfyUI
+from . import scenes
+from .model import FILE, TEXT_WIDTH
+
+LABEL_WIDTH = 210
+
+
+@dataclass(frozen=True)
+class Clip:
+    frames: int = scenes.FRAMES
+    steps: int = 20
+    videos: int = 1
+    seed: int = 0
+
+
+def furnish(base: Path, *more_models: Path) -> None:
+    for file in (FILE, *more_models):
+        shutil.copy(file, base / "models" / "diffusion_models")
+
+
+def workflow(clip: Clip, model: str = FILE.name, **patch: Any) -> dict[str, Any]:
+    """A latent frame stands for four of Wan's, and a pixel for four."""
+    nodes = wan.workflow(wan.Video(4 * scenes.PIXELS, 4 * scenes.PIXELS, 4 * clip.frames - 3, clip.steps), **patch)
+    nodes[wan.LOADER] = {
+        "class_type": "AttentionPatchLoader",
+        "inputs": {"unet_name": model, "weight_dtype": "default"},
+    }
+    nodes[wan.LATENT]["inputs"]["batch_size"] = clip.videos
+    nodes[wan.SAMPLER]["inputs"]["seed"] = clip.seed
+    for prompt in (wan.POSITIVE, wan.NEGATIVE):
+        nodes[prompt]["inputs"]["width"] = TEXT_WIDTH
+    nodes["save"]["inputs"]["samples"] = ["unscaled", 0]
+    return nodes | {"unscaled": {"class_type": "WithoutVAEScaling", "inputs": {"samples": [wan.SAMPLER, 0]}}}
+
+
+def pictures(comfyui: ComfyUI, clip: Clip, model: str = FILE.name, **patch: Any) -> Tensor:
+    """(videos, frames, 3, height, width). Fails if a setting that asks for sparsity got none."""
+    sample = wan.sample(comfyui, workflow(clip, model, **patch))
+    if patch.get("mode") == "sla" and not any("exact_share" in row for row in sample.ran):
+        raise SystemExit(f"{patch} was never sparse: {sample.ran}")
+    return scenes.to_pictures(sample.latent)
+
+
+def psnr(frames: Tensor, dense: Tensor) -> Tensor:
+    """In dB, for each video."""
+    return -10 * (frames - dense).square().flatten(1).mean(1).log10()
+
+
+def contact_sheet(rows: dict[str, Tensor], path: Path) -> None:
+    """A row for the first video of each setting. The first setting is what the others are measured against."""
+    dense, size = next(iter(rows.values()))[:1], scenes.PIXELS + 2
+    sheet = Image.new("RGB", (LABEL_WIDTH + dense.shape[1] * size, len(rows) * size), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(16)
+    for row, (name, videos) in enumerate(rows.items()):
+        label = f"{name}\n{float(psnr(videos[:1], dense)):.1f} dB" if row else name
+        draw.multiline_text((8, (row + 0.5) * size), label, "black", font, anchor="lm")
+        for column, frame in enumerate((videos[0].permute(0, 2, 3, 1) * 255).round().byte().numpy()):
+            sheet.paste(Image.fromarray(frame), (LABEL_WIDTH + column * size, row * size + 1))
+    sheet.save(path, optimize=True)
