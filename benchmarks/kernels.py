@@ -16,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attention_patch import attention
 from attention_patch.kernels.cuda import regroup
+from attention_patch.kernels.regroup import SUMMARY_PROBES, Grouping, query_probes
 from tools import fp64
 
 from .peers import peers
@@ -77,14 +78,15 @@ def interleave(calls: dict[str, Callable[[], object]], rounds: int, round_ms: fl
 
 
 def with_its_orders(call: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """The output and, if the call regrouped, its order of queries and of keys."""
+    """The output and, if the call regrouped, its two orders and the queries that its summaries were fitted to."""
     orders: list[Tensor] = []
 
-    def find(*arguments: Any, original: Callable[..., tuple[Tensor, Tensor]] = regroup.orders) -> list[Tensor]:
-        orders[:] = original(*arguments)
-        return orders
+    def spy(described: Any, *arguments: Any, group: Callable[..., Grouping] = regroup.group) -> Grouping:
+        grouping = group(described, *arguments)
+        orders[:] = grouping.query_order, grouping.key_order, query_probes(described)[:, :, :SUMMARY_PROBES]
+        return grouping
 
-    with mock.patch.object(regroup, "orders", find):
+    with mock.patch.object(regroup, "group", spy):
         return call(), orders
 
 
@@ -93,12 +95,13 @@ def sampled_error(out: Tensor, q: Tensor, k: Tensor, v: Tensor, options: dict[st
     last_block = (q.shape[2] - 1) // fp64.BLOCK * fp64.BLOCK
     rows, heads = [*range(fp64.BLOCK), *range(last_block, q.shape[2])], [0, -1]
     out, q, k, v = (x[-1:, heads] for x in (out, q, k, v))
+    probes = None
     if orders:
-        queries, keys = (order[-1:, heads] for order in orders)
+        queries, keys, probes = (order[-1:, heads] for order in orders)
         out, q, k, v = map(fp64.rows_in_order, (out, q, k, v), (queries, queries, keys, keys))
     sample = q[:, :, rows], k, v
     if options.get("mode") == "sla":
-        exact = fp64.sparse_attention(*sample, options["sparsity"], options["skipped"])
+        exact = fp64.sparse_attention(*sample, options["sparsity"], options["skipped"], probes=probes)
     else:
         exact = fp64.attention(*sample)
     return fp64.error(out[:, :, rows], exact)

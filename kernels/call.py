@@ -59,6 +59,8 @@ class Call:
     sequences: Sequences | None = None
     linear: LinearBranch | None = None
     """Added to the output, on every path."""
+    summaries: tuple[Tensor, Tensor, Tensor] | None = None
+    """Each key block's key, value and bias in octaves, where those are not its plain means and size."""
 
     @property
     def insists(self) -> bool:

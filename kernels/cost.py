@@ -46,7 +46,7 @@ def beats_dense(call: Call, card: Card, backend: str, speed: float) -> bool:
     levels = call.key_tiles.bit_length() if call.regroups else 0
     if levels:
         # In torch, as the Triton back end does it, regrouping moves about twenty times as many bytes.
-        per_token = 2 * head_dim + levels * REGROUPED_BYTES_PER_LEVEL * (20 if backend == "triton" else 1)
+        per_token = 3 * head_dim + levels * REGROUPED_BYTES_PER_LEVEL * (20 if backend == "triton" else 1)
         prepared += (call.q.numel() + call.k.numel()) / head_dim * per_token
     bytes_per_microsecond = architecture.gigabytes_per_second * multiprocessors * 1e3
     ours = 20 + levels * LEVEL_MICROSECONDS + prepared / bytes_per_microsecond

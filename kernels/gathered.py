@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
 from .call import Call
 
@@ -24,6 +24,9 @@ def attend(call: Call, kept: Tensor) -> Tensor:
         for row, q in enumerate(call.q.split(call.block_size[0], 2)):
             blocks = kept_first[:, :, row, : None if row in dense_rows else call.kept_tiles]
             their_k, their_v = (x[item, key_head, blocks].flatten(2, 3) for x in (k, v))
-            mask = exists[blocks].flatten(2)[:, :, None] if keys % size else None
-            rows.append(scaled_dot_product_attention(q.to(wide) * call.scale, their_k, their_v, mask, scale=1))
+            # Not SDPA, whose kernels the caller may have restricted to some that take no fp32.
+            scores = (q.to(wide) * call.scale @ their_k.mT).masked_fill(
+                ~exists[blocks].flatten(2)[:, :, None], -torch.inf
+            )
+            rows.append(scores.softmax(3) @ their_v)
     return torch.cat(rows, 2)

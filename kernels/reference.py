@@ -51,7 +51,8 @@ def attend(call: Call, pv: PV) -> tuple[Tensor, Tensor | None]:
     rows_at_once = max(1, SCORES_AT_ONCE // (call.key_tiles * call.tile_keys * TILE)) * TILE
     with torch.autocast(out.device.type, enabled=False):
         for at in itertools.product(range(batch), range(key_heads)):
-            key_head = _KeyHead(call, pv, call.k[at], call.v[at], bias[at])
+            summaries = call.summaries and [x[at] for x in call.summaries]
+            key_head = _KeyHead(call, pv, call.k[at], call.v[at], bias[at], summaries or [])
             group = range(at[1] * heads // key_heads, (at[1] + 1) * heads // key_heads)
             for head, start in itertools.product(group, range(0, queries, rows_at_once)):
                 rows = (at[0], head, slice(start, min(start + rows_at_once, queries)))
@@ -72,7 +73,7 @@ def _hidden(call: Call, item: int, head: int, rows: slice) -> Tensor | None:
 class _KeyHead:
     """One head of K and V, centred and quantised."""
 
-    def __init__(self, call: Call, pv: PV, k: Tensor, v: Tensor, bias: Tensor) -> None:
+    def __init__(self, call: Call, pv: PV, k: Tensor, v: Tensor, bias: Tensor, summaries: list[Tensor]) -> None:
         self.call, self.pv, self.size = call, pv, call.tile_keys
         dtype, visible = k.dtype, (bias != -torch.inf)[:, None]
         k, v = k.float().where(visible, 0), v.float().where(visible, 0)
@@ -90,9 +91,9 @@ class _KeyHead:
         self.v_offset = (centre - rounded_mean).where(centre != 0, 0)
         self.summaries = None
         if call.summary_tiles:
-            k_means, v_means = (means.to(dtype).float() for means in (self.k_means, v_means))
-            weights = _tiled(bias.exp2(), self.size).sum(1)
-            self.summaries = self._pack(k_means, v_means - self.v_offset, weights.log2())
+            *means, weights = summaries or (self.k_means, v_means, _tiled(bias.exp2(), self.size).sum(1).log2())
+            k_means, v_means = (x.to(dtype).float() for x in means)
+            self.summaries = self._pack(k_means, v_means - self.v_offset, weights)
 
     def _pack(self, k: Tensor, centred_v: Tensor, bias: Tensor) -> _Tiles:
         position = torch.arange(ceil_div(len(k), self.size) * self.size, device=k.device).view(-1, self.size)

@@ -1,67 +1,120 @@
-"""Orders queries and keys so that each block holds tokens that behave alike. Its mean then stands for it far better.
+"""Orders tokens so that each block holds some that behave alike, and fits each key block's summary to the queries.
 
-A token's sketch is its scores against a sample of the other side. The blocks are halved again and again, each run
-at the median along its sketches' main direction. Pinned blocks stay as they are.
+A token's sketch is its scores against a sample of the other side, the probes. The blocks are halved again and again,
+each run at the median along its sketches' main direction. Pinned blocks stay as they are. In self-attention, queries
+and keys share one order, which also keeps a token near those that it attends to most.
+
+A summary averages its keys and values by the softmax of the probes' mean. Its bias makes its log-weight right on
+average over the probes: a plain mean always weighs too little, because exp is convex.
+
 This is the version in plain torch; csrc/regroup.cu does the same on sketches of bytes.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .blocks import Blocks
 from .call import Call
 from .operands import key_bias
 
-PROBES, SAMPLE, POWER_STEPS = 64, 256, 4
+PROBES, SUMMARY_PROBES, SAMPLE, POWER_STEPS = 64, 32, 256, 4
 TOKENS_AT_ONCE = 1 << 19
+
+
+class Grouping(NamedTuple):
+    """Each starts with batch and heads."""
+
+    query_order: Tensor
+    key_order: Tensor
+    """The token at each position."""
+    shares: Tensor | None = None
+    summary_bias: Tensor | None = None
+    """With summaries: each position's share in its block's, and each block's bias in octaves."""
+
+
+def has_one_order(call: Call) -> bool:
+    return call.query_blocks == call.key_blocks and call.q.shape[1] == call.k.shape[1]
 
 
 def attend(call: Call, kernel: Callable[[Call], tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
     """Runs a kernel that cannot follow an order, on reordered copies."""
-    query_order, key_order = orders(call)
-    mask = None if call.mask is None else call.mask.expand(*call.k.shape[:2], 1, call.k.shape[2])
-    out, lse = kernel(
-        replace(
-            call,
-            q=_rows(call.q, query_order),
-            k=_rows(call.k, key_order),
-            v=_rows(call.v, key_order),
-            mask=None if mask is None else mask.gather(3, key_order[:, :, None]),
-            regroup=False,
-        )
-    )
+    query_order, key_order, shares, summary_bias = group(call)
+    q, k, v = _rows(call.q, query_order), _rows(call.k, key_order), _rows(call.v, key_order)
+    mask, summaries = call.mask, None
+    if mask is not None:
+        mask = mask.expand(*k.shape[:2], 1, k.shape[2]).gather(3, key_order[:, :, None])
+    if shares is not None and summary_bias is not None:
+        weighted = (torch.where(shares[..., None] == 0, 0, x * shares[..., None]) for x in (k, v))
+        keys, values = (_in_blocks(x, call.tile_keys).sum(3) for x in weighted)
+        summaries = keys, values, summary_bias
+    out, lse = kernel(replace(call, q=q, k=k, v=v, mask=mask, regroup=False, summaries=summaries))
     out = call.new_output().scatter_(2, query_order[..., None].expand_as(out), out)
     return out, None if lse is None else call.new_lse().scatter_(2, query_order, lse)
 
 
-def orders(call: Call) -> tuple[Tensor, Tensor]:
-    """The token at each position, as (batch, heads, tokens), for the queries and for the keys."""
+def query_probes(call: Call) -> Tensor:
+    """(batch, key heads, PROBES, head_dim). Keys are probed by every query head that shares them."""
+    sharing, probe = call.q.shape[1] // call.k.shape[1], torch.arange(PROBES, device=call.q.device)
+    return _sample(call.q, call.query_blocks).unflatten(1, (-1, sharing))[:, :, probe % sharing, probe]
+
+
+def group(call: Call) -> Grouping:
     q, k, bias = call.q, call.k, key_bias(call)
-    k = k if bias is None else k.masked_fill((bias == -torch.inf)[..., None], 0)
-    group, probe = q.shape[1] // k.shape[1], torch.arange(PROBES, device=q.device)
-    query_probes, key_probes = (
-        x[:, :, blocks.free_positions(q.device)[_spread(probe, blocks.free_tokens)]].float()
-        for x, blocks in ((q, call.query_blocks), (k, call.key_blocks))
-    )
-    # Keys are probed by every query head that shares them.
-    query_probes = query_probes.unflatten(1, (-1, group))[:, :, probe % group, probe]
-    # The softmax ignores what a query's scores have in common.
-    key_probes = (key_probes - key_probes.mean(2, keepdim=True)).repeat_interleave(group, 1)
+    bias = (k.new_zeros(1, dtype=torch.float32) if bias is None else bias).expand(k.shape[:3])
+    sharing, probes, parts = q.shape[1] // k.shape[1], query_probes(call) * (call.scale * math.log2(math.e)), []
+    at_once = max(1, TOKENS_AT_ONCE // (len(k) * max(k.shape[2], sharing * q.shape[2])))
     with torch.autocast(q.device.type, enabled=False):
-        return _order(q, key_probes, call.query_blocks), _order(k, query_probes, call.key_blocks)
+        for first in range(0, k.shape[1], at_once):
+            heads = slice(first, first + at_once)
+            keys = k[:, heads].float().masked_fill((bias[:, heads] == -torch.inf)[..., None], 0)
+            key_probes = _sample(keys, call.key_blocks).repeat_interleave(sharing, 1)
+            query_scores = q[:, first * sharing : heads.stop * sharing].float() @ key_probes.mT
+            parts.append(_group_scores(call, query_scores, keys @ probes[:, heads].mT, bias[:, heads]))
+    return Grouping(*(torch.cat(pieces, 1) for pieces in zip(*parts, strict=True)))
 
 
-def _order(x: Tensor, probes: Tensor, blocks: Blocks) -> Tensor:
-    free = blocks.free_positions(x.device)
-    order = torch.arange(blocks.tokens, device=x.device).repeat(*x.shape[:2], 1)
-    heads_at_once = max(1, TOKENS_AT_ONCE // (len(x) * blocks.tokens))
-    for heads, their_probes, result in zip(*(y.split(heads_at_once, 1) for y in (x, probes, order)), strict=True):
-        result[:, :, free] = free[_halved(heads[:, :, free].float() @ their_probes.mT, blocks)]
+def _group_scores(call: Call, query_scores: Tensor, key_scores: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+    # The softmax ignores what a query's scores have in common, and a summary takes care of what a key's have.
+    sketches = [x - x[..., :SUMMARY_PROBES].mean(3, keepdim=True) for x in (query_scores, key_scores)]
+    if has_one_order(call):
+        halves = (x[..., : PROBES // 2] - x[..., : PROBES // 2].mean(2, keepdim=True) for x in sketches)
+        both = torch.cat([x / x.norm(dim=(2, 3), keepdim=True).clamp(min=1e-20) for x in halves], 3)
+        orders = (_order(both, call.key_blocks),) * 2
+    else:
+        orders = _order(sketches[0], call.query_blocks), _order(sketches[1], call.key_blocks)
+    if not call.summary_tiles:
+        return orders
+
+    scores = _in_blocks(_rows(key_scores[..., :SUMMARY_PROBES], orders[1]), call.tile_keys)
+    bias = _in_blocks(bias.gather(2, orders[1])[..., None], call.tile_keys, -torch.inf)
+    # Scores may be far larger than their differences.
+    scores = scores - scores[:, :, :, :1]
+    shares = ((scores.mean(4, keepdim=True) + bias) * math.log(2)).softmax(3).where(bias != -torch.inf, 0)
+    shortfall = ((scores + bias) * math.log(2)).logsumexp(3) / math.log(2) - (shares * scores).sum(3)
+    return *orders, shares.flatten(2)[:, :, : call.k.shape[2]], shortfall.mean(3)
+
+
+def _in_blocks(x: Tensor, size: int, padding: float = 0) -> Tensor:
+    return pad(x, (0, 0, 0, -x.shape[2] % size), value=padding).unflatten(2, (-1, size))
+
+
+def _sample(x: Tensor, blocks: Blocks) -> Tensor:
+    picks = _spread(torch.arange(PROBES, device=x.device), blocks.free_tokens)
+    return x[:, :, blocks.free_positions(x.device)[picks]].float()
+
+
+def _order(sketches: Tensor, blocks: Blocks) -> Tensor:
+    free = blocks.free_positions(sketches.device)
+    order = torch.arange(blocks.tokens, device=sketches.device).repeat(*sketches.shape[:2], 1)
+    order[:, :, free] = free[_halved(sketches[:, :, free], blocks)]
     return order
 
 

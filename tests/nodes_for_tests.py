@@ -1,7 +1,9 @@
 """A ComfyUI pack for the tests: tiny random models from ComfyUI's own classes, and a witness of their attention."""
 
 import os
+from unittest import mock
 
+import comfy.memory_management
 import comfy.model_management
 import comfy.model_patcher
 import comfy.nested_tensor
@@ -70,6 +72,8 @@ class TinyModel:
         numbers = dict.fromkeys(("seed", "text"), ("INT",)) | dict.fromkeys(("referring", "subclass"), ("BOOLEAN",))
         return {"required": {"family": (list(MODELS),), **numbers}}
 
+    # With a card, ComfyUI would leave the weights unallocated until a file fills them.
+    @mock.patch.object(comfy.memory_management, "aimdo_enabled", False)
     def make(self, family, seed, text, referring, subclass):
         torch.manual_seed(0)
         name, options, shapes = MODELS[family]

@@ -35,7 +35,10 @@ def one_step(comfyui, family, seed=0, text=19, referring=False, subclass=False, 
 
 
 def is_dense(call):
-    return fp64.error(call.out, fp64.attention(call.q, call.k, call.v, bias=call.mask)) <= MAX_ERROR
+    # HunyuanVideo masks the whole row of a padding token, on which torch's own kernels disagree.
+    exact = fp64.attention(call.q, call.k, call.v, bias=call.mask)
+    rows = torch.ones(exact.shape[:3], dtype=torch.bool) & (call.mask is None or call.mask.amax(-1) == 0)
+    return fp64.error(call.out[rows], exact[rows]) <= MAX_ERROR
 
 
 @pytest.mark.parametrize(("family", "referring"), [(x, False) for x in FAMILIES] + [(x, True) for x in WITH_REFERENCES])

@@ -12,32 +12,35 @@ from tools import fp64
 
 @pytest.fixture
 def orders(monkeypatch):
-    """The latest call's order of queries and of keys."""
+    """The latest call's order of queries and of keys, and the queries that its summaries were fitted to."""
     latest = []
     for module in (regroup, cuda_regroup):
 
-        def spy(*arguments, find=module.orders):
-            latest[:] = find(*arguments)
-            return latest
+        def spy(call, *arguments, group=module.group):
+            grouping = group(call, *arguments)
+            latest[:] = *grouping[:2], regroup.query_probes(call)[:, :, : regroup.SUMMARY_PROBES]
+            return grouping
 
-        monkeypatch.setattr(module, "orders", spy)
+        monkeypatch.setattr(module, "group", spy)
     return latest
 
 
-def mixed_kinds(kernel, tokens, kinds, head_dim):
+def mixed_kinds(kernel, tokens, kinds, head_dim, queries=None):
     """Each query attends almost only to the keys of its own kind, which lie anywhere."""
-    q, k, v = kernel.normal(1, 2, tokens, tokens, head_dim)
+    q, k, v = kernel.normal(1, 2, queries or tokens, tokens, head_dim)
     # The kinds lie on a grid with unequal sides, as features of different strengths would.
     sides = torch.linalg.qr(torch.randn(head_dim, head_dim))[0][:4] * torch.tensor([[6.0], [4.5], [3.5], [2.7]])
-    for x in (q, k):
-        bits = (torch.randperm(tokens) % kinds)[:, None] >> torch.arange(4) & 1
+    of_keys = torch.randperm(tokens) % kinds
+    for x, its_kinds in ((q, torch.randperm(queries) % kinds if queries else of_keys), (k, of_keys)):
+        bits = its_kinds[:, None] >> torch.arange(4) & 1
         x.mul_(0.3).add_(((2.0 * bits - 1) @ sides * (head_dim / 64) ** 0.25).to(x))
     return q, k, v
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_it_finds_the_keys_that_top_k_alone_cannot(kernel, head_dim):
-    q, k, v = mixed_kinds(kernel, 4096, 16, head_dim)
+@pytest.mark.parametrize("queries", [None, 2048], ids=["one order", "two"])
+def test_it_finds_the_keys_that_top_k_alone_cannot(kernel, head_dim, queries):
+    q, k, v = mixed_kinds(kernel, 4096, 16, head_dim, queries)
     exact = fp64.attention(q, k, v)
     plain, regrouped = (kernel(q, k, v, "sla", sparsity=0.75, regroup=on) for on in (False, True))
     assert fp64.error(regrouped, exact) < 0.06 < 0.4 < fp64.error(plain, exact)
@@ -47,20 +50,33 @@ def test_it_finds_the_keys_that_top_k_alone_cannot(kernel, head_dim):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_calls_are_sla_on_a_permutation(kernel, orders, seed):
     pick = random.Random(seed)
-    key_heads, queries, keys = pick.randint(1, 2), pick.randint(300, 1500), pick.randint(900, 5000)
-    shape = pick.randint(1, 2), key_heads * pick.choice([1, 3]), queries, keys, pick.choice([40, 64, 128])
+    key_heads, queries, keys = pick.randint(1, 2), pick.randint(300, 1500), pick.randint(2000, 5000)
+    heads, queries = (key_heads, keys // 2) if seed % 2 else (key_heads * pick.choice([1, 3]), queries)
+    keys = queries if seed % 2 else keys
+    shape = pick.randint(1, 2), heads, queries, keys, pick.choice([40, 64, 128])
     q, k, v = kernel.normal(*shape, key_heads=key_heads, dtype=pick.choice([torch.float16, torch.bfloat16]))
     keep = pick.choice([[], [(0, 19)], [(130, 140), (keys - 100, keys)]])
     blocks = {"keep": keep, "block_size": pick.choice([(128, 128), (128, 128), (128, 64), (64, 64)])}
     skipped = pick.choice(["drop", "summarize"])
     out = kernel(q, k, v, "sla", sparsity=0.7, skipped=skipped, regroup=True, **blocks)
 
-    for order in orders:
+    for order in orders[:2]:
         positions = torch.arange(order.shape[2], device=order.device)
         assert (order.sort().values == positions).all() and (order != positions).any()
         assert all((order == positions)[:, :, start:stop].all() for start, stop in keep)
     q, k, v, out = map(fp64.rows_in_order, (q, k, v, out), (orders[0], orders[1], orders[1], orders[0]))
-    kernel.assert_close(out, fp64.sparse_attention(q, k, v, 0.7, skipped, **blocks), skipped)
+    kernel.assert_close(out, fp64.sparse_attention(q, k, v, 0.7, skipped, probes=orders[2], **blocks), skipped)
+
+
+@pytest.mark.parametrize("scale", [0.125, -0.125])
+def test_summaries_are_exact_where_the_queries_agree(kernel, scale):
+    """Plain means lose most of a skipped block's weight here."""
+    q, k, v = kernel.normal(1, 2, 2000, 2000, 64)
+    q[:], v = 1.5 * q[:, :, :1], v + k
+    mask = torch.randn(2000).to(q).masked_fill(torch.arange(2000, device=q.device) % 7 == 0, -torch.inf)
+    exact, options = fp64.attention(q, k, v, scale, mask), {"sparsity": 0.9, "scale": scale, "mask": mask}
+    assert fp64.error(kernel(q, k, v, "sla", **options), exact) > 0.3
+    assert fp64.error(kernel(q, k, v, "sla", regroup=True, **options), exact) < 0.05
 
 
 def test_the_lse_follows_its_row(kernel):
@@ -83,5 +99,5 @@ def test_hidden_keys_change_nothing(kernel):
 def test_tokens_that_cannot_be_told_apart_are_still_each_taken_once(kernel, orders, fill):
     q, k, v = kernel.normal(1, 1, 700, 3000, 64)
     out = kernel(q.fill_(fill), k.fill_(fill), v, "sla", regroup=True)
-    assert all((order.sort().values == torch.arange(order.shape[2], device=q.device)).all() for order in orders)
+    assert all((order.sort().values == torch.arange(order.shape[2], device=q.device)).all() for order in orders[:2])
     assert out.isfinite().all() == q.isfinite().all()

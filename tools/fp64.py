@@ -55,6 +55,13 @@ def _means(x: Tensor, size: int) -> Tensor:
     return torch.stack([block.mean(2) for block in x.split(size, 2)], 2)
 
 
+def _summary(k: Tensor, v: Tensor, probes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One token for a block. With probes of zero, that is its mean key, its mean value and the log of its size."""
+    scores = probes @ k.mT * k.shape[3] ** -0.5
+    shares = scores.mean(2, keepdim=True).softmax(3)
+    return shares @ k, shares @ v, (scores.logsumexp(3, keepdim=True) - scores @ shares.mT).mean(2, keepdim=True)
+
+
 def sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -63,16 +70,22 @@ def sparse_attention(
     skipped: str,
     block_size: tuple[int, int] = (BLOCK, BLOCK),
     keep: Ranges = (),
+    probes: Tensor | None = None,
 ) -> Tensor:
-    """Top-k block attention. Without `keep`, `q` may be any run of rows that starts and ends on a block."""
+    """Top-k block attention. Without `keep`, `q` may be any run of rows that starts and ends on a block.
+
+    `probes` are the queries that regrouping fits its summaries to.
+    """
     q, k, v = _widen(q, k, v)
     rows, columns = block_size
     kept = kept_blocks(q, k, sparsity, block_size, keep).repeat_interleave(rows, 2)[:, :, : q.shape[2]]
     bias = kept.repeat_interleave(columns, 3)[..., : k.shape[2]].double().log()
     if skipped == "summarize":
-        sizes = torch.tensor([block.shape[2] for block in k.split(columns, 2)], device=q.device)
-        bias = torch.cat([bias, (sizes * ~kept).double().log()], 3)
-        k, v = (torch.cat([x, _means(x, columns)], 2) for x in (k, v))
+        probes = q[:, :, :1] * 0 if probes is None else _widen(q, probes, probes)[1]
+        summaries = [_summary(*block, probes) for block in zip(k.split(columns, 2), v.split(columns, 2), strict=True)]
+        keys, values, log_sizes = (torch.cat(parts, 2) for parts in zip(*summaries, strict=True))
+        bias = torch.cat([bias, log_sizes.mT + (~kept).double().log()], 3)
+        k, v = torch.cat([k, keys], 2), torch.cat([v, values], 2)
     return attention(q, k, v, bias=bias)
 
 

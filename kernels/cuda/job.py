@@ -61,13 +61,21 @@ class Side(ctypes.Structure):
 
 
 class RegroupJob(ctypes.Structure):
-    _fields_ = (("sides", Side * 2), *((name, ctypes.c_int) for name in ("batches", "row_chunks", "level")))
+    _fields_ = (
+        ("sides", Side * 2),
+        *((name, ctypes.c_void_p) for name in ("leans", "steps", "shares", "summary_bias")),
+        *((name, ctypes.c_int) for name in ("batches", "row_chunks", "level", "one_order")),
+        ("scale", ctypes.c_float),
+    )
 
 
 class Job(ctypes.Structure):
     _fields_ = (
         *((name, View) for name in ("q", "k", "v", "out", "lse", "key_bias", "block_mask")),
-        *((name, View) for name in ("k_summaries", "v_summaries", "summary_bias", "query_order", "key_order")),
+        *(
+            (name, View)
+            for name in ("k_summaries", "v_summaries", "summary_bias", "query_order", "key_order", "key_shares")
+        ),
         ("linear", Linear),
         *((name, Pinned) for name in ("pinned_queries", "pinned_keys")),
         *((name, Sequences) for name in ("queries", "keys")),

@@ -45,8 +45,9 @@ def prepare(call: Call, variant: variants.Attend, stream: int) -> tuple[Job, lis
     # These come first, so that the tiles can take over their scratch space.
     if call.regroups:
         program = variants.module(variants.Regroup.beside(variant.tiles), device.index)
-        orders = regroup.orders(call, job.key_bias, program, stream)
-        job.query_order, job.key_order = (View.of(hold(order)) for order in orders)
+        grouping = regroup.group(call, job.key_bias, program, stream)
+        views = (View() if x is None else View.of(hold(x)) for x in grouping)
+        job.query_order, job.key_order, job.key_shares, job.summary_bias = views
     if call.linear:
         program = variants.module(variants.LinearKeys.beside(variant.tiles), device.index)
         job.linear, tensors = linear.sum_keys(call, program, stream)
@@ -54,7 +55,8 @@ def prepare(call: Call, variant: variants.Attend, stream: int) -> tuple[Job, lis
     if job.summary_tiles:
         shape = (batch, job.key_heads, call.key_tiles)
         job.k_summaries, job.v_summaries = (View.of(hold(call.k.new_empty(*shape, width))) for _ in range(2))
-        job.summary_bias = View.of(hold(call.k.new_empty(shape, dtype=torch.float32)))
+        if not call.regroups:
+            job.summary_bias = View.of(hold(call.k.new_empty(shape, dtype=torch.float32)))
     job.channels = scratch(batch * job.key_heads * channels_bytes(width))
     # The statistics are spent before the first tile is packed, so they borrow the tiles' memory.
     job.tiles = job.statistics = scratch(tiles * tile_bytes)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..blocks import ceil_div
 from ..call import TILE, Call
@@ -73,8 +74,13 @@ def _attend(call: Call) -> tuple[Tensor, Tensor | None]:
         kept = top_blocks(call, sum_tiles(q, blocks, rows, None, 0, 0, None)[0], k_means, counts[..., 0] == 0)
         routes = _routes(kept, call.block_size, rows, (batch, heads, blocks, halves))
         if call.summary_tiles:
-            v_means = sum_tiles(v, tiles, size, *biased, None)[0] / counts.clamp(min=1 / size)
-            summaries = kept.view(torch.int8), (k_means - centres).to(k.dtype), v_means.to(v.dtype), weights.log2()
+            if call.summaries:
+                k_means, v_means = (pad(x, (0, width - x.shape[3])) for x in call.summaries[:2])
+            else:
+                v_means = sum_tiles(v, tiles, size, *biased, None)[0] / counts.clamp(min=1 / size)
+            octaves = call.summaries[2] if call.summaries else weights.log2()
+            parts = kept.view(torch.int8), (k_means - centres).to(k.dtype), v_means.to(v.dtype), octaves
+            summaries = tuple(x.contiguous() for x in parts)
 
     out, lse = call.new_output(), call.new_lse() if call.return_lse else None
     tensors = (*_strided(q), *_strided(v), *_strided(out), *(_strided(lse)[:2] if lse is not None else (None, 0)))

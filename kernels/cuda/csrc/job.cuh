@@ -59,6 +59,7 @@ struct Job {
   View block_mask;                              // a byte per block
   View k_summaries, v_summaries, summary_bias;  // each key tile as one token
   View query_order, key_order;                  // an int per position
+  View key_shares;                              // a float per position: its share in its summary, if not an equal one
   Linear linear;
   Pinned pinned_queries, pinned_keys;
   Sequences queries, keys;

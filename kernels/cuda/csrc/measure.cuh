@@ -52,7 +52,7 @@ extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 512 / PREPARE_THREADS) 
   keys = across_lanes<1, 32>(keys, Sum()), weight = across_lanes<1, 32>(weight, Sum());
   if (threadIdx.x == 0) {
     job.statistic(at.head, VISIBLE_KEYS, 0)[at.slot] = keys;
-    if (job.summary_tiles) *(float*)job.summary_bias.row(at.batch, at.head, at.index) = log2_fast(weight);
+    if (job.summary_tiles && !job.key_shares.data) *(float*)job.summary_bias.row(at.batch, at.head, at.index) = log2_fast(weight);
   }
 
   const float share = 1.f / fmaxf(keys, 1);
@@ -70,6 +70,9 @@ extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 512 / PREPARE_THREADS) 
   }
   __syncthreads();
 
+  const auto store_summary = [&](int which, int channel, float mean) {
+    ((u16*)(which == K_MEAN ? job.k_summaries : job.v_summaries).row(at.batch, at.head, at.index))[channel] = narrow(mean, 0);
+  };
   for (int i = threadIdx.x; i < VISIBLE_KEYS * HEAD_DIM; i += PREPARE_THREADS) {
     const int which = i / HEAD_DIM, channel = i % HEAD_DIM;
     const bool is_mean = which == K_MEAN || which == V_MEAN;
@@ -77,10 +80,24 @@ extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 512 / PREPARE_THREADS) 
     UNROLL for (int r = 1; r < ROWS_AT_ONCE; r++)
       total = is_mean ? total + partial[which][r][channel] : fmaxf(total, partial[which][r][channel]);
     job.statistic(at.head, which, channel)[at.slot] = total;
-    if (is_mean && job.summary_tiles) {
-      const View& summaries = which == K_MEAN ? job.k_summaries : job.v_summaries;
-      ((u16*)summaries.row(at.batch, at.head, at.index))[channel] = narrow(total, 0);
-    }
+    if (is_mean && job.summary_tiles && !job.key_shares.data) store_summary(which, channel, total);
+  }
+  if (!job.key_shares.data) return;
+
+  float shares[ROWS];
+  UNROLL for (int r = 0; r < ROWS; r++)
+    shares[r] = visible[r] ? __ldg((const float*)job.key_shares.row(at.batch, at.head, at.first + first_row + r * ROWS_AT_ONCE)) : 0;
+  __syncthreads();
+  UNROLL for (int i = 0; i < 8; i++) {
+    float k_mean = 0, v_mean = 0;
+    UNROLL for (int r = 0; r < ROWS; r++) k_mean = fmaf(element(k[r], i), shares[r], k_mean), v_mean = fmaf(element(v[r], i), shares[r], v_mean);
+    partial[K_MEAN][first_row][8 * chunk + i] = k_mean, partial[V_MEAN][first_row][8 * chunk + i] = v_mean;
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < 2 * HEAD_DIM; i += PREPARE_THREADS) {
+    float total = 0;
+    UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) total += partial[i / HEAD_DIM][r][i % HEAD_DIM];
+    store_summary(i / HEAD_DIM, i % HEAD_DIM, total);
   }
 }
 

@@ -2,3 +2,4 @@
 // Sums are of integers or in a fixed order, so results repeat bit for bit.
 #include "sketch.cuh"
 #include "split.cuh"
+#include "weigh.cuh"

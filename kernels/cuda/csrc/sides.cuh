@@ -2,7 +2,8 @@
 #pragma once
 #include "view.cuh"
 
-constexpr int PROBES = 64;
+constexpr int PROBES = 64, SUMMARY_PROBES = PROBES / 2;
+enum { QUERIES, KEYS };
 
 // The queries, or the keys.
 struct Side {
@@ -13,12 +14,19 @@ struct Side {
   Pinned pinned;
   int heads, tokens, free_tokens, block_size;
 
+  DEV float bias_of(int batch, int head, int token) const { return bias.data ? __ldg((const float*)bias.row(batch, head, token)) : 0.f; }
   DEV int free_token(int n) const { return pinned.nth_free(n, block_size); }
 };
 
 struct RegroupJob {
   Side sides[2];
+  float* leans;         // [batch][key heads][tokens]: each key's mean score against the probes, in octaves
+  float* steps;         // [batch][key heads]: the octaves in one unit of a key's sketch
+  float* shares;        // [batch][key heads][positions]
+  float* summary_bias;  // [batch][key heads][tiles]
   int batches, row_chunks, level;
+  int one_order;  // both sides then have the same sketches, half of each from either side, and the same orders
+  float scale;
 };
 
 // Each head of each side gets the same number of thread blocks.
@@ -26,10 +34,10 @@ struct Part {
   int side, batch, head, index;
   i64 first_token, order_size;
 
-  DEV Part(const RegroupJob& job) {
-    const int heads = job.sides[0].heads + job.sides[1].heads;
+  DEV Part(const RegroupJob& job, bool keys_only) {
+    const int query_heads = keys_only ? 0 : job.sides[QUERIES].heads, heads = query_heads + job.sides[KEYS].heads;
     head = blockIdx.x % heads, batch = blockIdx.x / heads % job.batches, index = blockIdx.x / heads / job.batches;
-    side = head >= job.sides[0].heads, head -= side * job.sides[0].heads;
+    side = head >= query_heads, head -= side * query_heads;
     const Side& own = job.sides[side];
     first_token = ((i64)batch * own.heads + head) * own.tokens, order_size = (i64)job.batches * own.heads * own.tokens;
   }

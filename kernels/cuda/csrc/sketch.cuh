@@ -8,8 +8,7 @@ constexpr float STEPS_PER_DEVIATION = 28;
 
 // A hidden key reads as zeros, so that what it holds changes nothing.
 DEV LaneRow load_visible(const RegroupJob& job, const Side& side, int batch, int head, int token) {
-  const bool hidden = side.bias.data && __ldg((const float*)side.bias.row(batch, head, token)) == MINUS_INFINITY;
-  return load_lane_row(side.x.row(batch, head, token), hidden ? 0 : job.row_chunks);
+  return load_lane_row(side.x.row(batch, head, token), side.bias_of(batch, head, token) == MINUS_INFINITY ? 0 : job.row_chunks);
 }
 
 DEV u32 saturated_bytes(const float* four) {
@@ -21,12 +20,12 @@ DEV u32 saturated_bytes(const float* four) {
 extern "C" __global__ __launch_bounds__(SKETCH_THREADS, 2) void sketch_tokens(const __grid_constant__ RegroupJob job) {
   __shared__ Chunk probes[PROBES / 8][LANE_CHUNKS][32];
   __shared__ float warp_sums[SKETCH_WARPS][PROBES], warp_squares[SKETCH_WARPS];
-  const Part at(job);
+  const Part at(job, false);
   const Side &own = job.sides[at.side], &other = job.sides[1 - at.side];
   const int first = at.index * SKETCH_TOKENS, end = min(first + SKETCH_TOKENS, own.tokens);
   if (first >= end) return;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  for (int token = first + threadIdx.x; token < end; token += SKETCH_THREADS)
+  for (int token = first + threadIdx.x; token < end && (at.side == KEYS || !job.one_order); token += SKETCH_THREADS)
     own.orders[at.first_token + token] = own.orders[at.order_size + at.first_token + token] = token;
 
   // Keys are probed by every query head that shares them.
@@ -35,7 +34,7 @@ extern "C" __global__ __launch_bounds__(SKETCH_THREADS, 2) void sketch_tokens(co
   UNROLL for (int i = 0; i < LANE_CHUNKS; i++) probes[warp][i][lane] = loaded.chunk[i];
   __syncthreads();
 
-  float x[2][LANE_PROBES];
+  float x[2][LANE_PROBES], mean[2];
   const auto score = [&](int upper_token, int lower_token) {
     const LaneRow rows[2] = {load_visible(job, own, at.batch, at.head, upper_token), load_visible(job, own, at.batch, at.head, lower_token)};
     UNROLL for (int n = 0; n < PROBES / 8; n++) {
@@ -44,14 +43,13 @@ extern "C" __global__ __launch_bounds__(SKETCH_THREADS, 2) void sketch_tokens(co
       x[0][2 * n] = x[0][2 * n + 1] = x[1][2 * n] = x[1][2 * n + 1] = 0;
       add_dot_products(x[0] + 2 * n, x[1] + 2 * n, rows, eight);
     }
-    // The softmax ignores what a query's scores have in common.
-    if (at.side == 0)
-      UNROLL for (int r = 0; r < 2; r++) {
-        float total = 0;
-        UNROLL for (int i = 0; i < LANE_PROBES; i++) total += x[r][i];
-        total = across_lanes<1, 4>(total, Sum());
-        UNROLL for (int i = 0; i < LANE_PROBES; i++) x[r][i] -= total / PROBES;
-      }
+    // The softmax ignores what a query's scores have in common, and a summary takes care of what a key's have.
+    UNROLL for (int r = 0; r < 2; r++) {
+      float total = 0;
+      UNROLL for (int i = 0; i < SUMMARY_PROBES / 4; i++) total += x[r][i];
+      mean[r] = across_lanes<1, 4>(total, Sum()) / SUMMARY_PROBES;
+      UNROLL for (int i = 0; i < LANE_PROBES; i++) x[r][i] -= mean[r];
+    }
   };
 
   // Every block of a head finds the same centre and step, from the same sample.
@@ -71,13 +69,19 @@ extern "C" __global__ __launch_bounds__(SKETCH_THREADS, 2) void sketch_tokens(co
   __syncthreads();
   squares = across_lanes<1, SKETCH_WARPS>(warp_squares[lane % SKETCH_WARPS], Sum());
   const float factor = STEPS_PER_DEVIATION * rsqrtf(squares / (16 * SKETCH_WARPS * PROBES) + 1e-30f);
+  const float octaves = job.scale * LOG2_E;
+  if (at.side == KEYS && at.index == 0 && threadIdx.x == 0) job.steps[at.batch * own.heads + at.head] = octaves / fmaxf(factor, 1e-20f);
 
   _Pragma("unroll 1") for (int start = first + 16 * warp; start < end; start += 16 * SKETCH_WARPS) {
     score(min(start + g, end - 1), min(start + g + 8, end - 1));
     UNROLL for (int r = 0; r < 2; r++) {
       UNROLL for (int i = 0; i < LANE_PROBES; i++) x[r][i] = (x[r][i] - centre[i]) * factor;
       const uint4 bytes = {saturated_bytes(x[r]), saturated_bytes(x[r] + 4), saturated_bytes(x[r] + 8), saturated_bytes(x[r] + 12)};
-      if (start + g + 8 * r < end) own.sketches[4 * (at.first_token + start + g + 8 * r) + t] = bytes;
+      if (start + g + 8 * r >= end) continue;
+      const i64 token = at.first_token + start + g + 8 * r;
+      if (job.one_order) ((uint2*)(own.sketches + 4 * token + t))[at.side == QUERIES] = {bytes.x, bytes.y};
+      else own.sketches[4 * token + t] = bytes;
+      if (at.side == KEYS && t == 0) job.leans[token] = mean[r] * octaves;
     }
   }
 }

@@ -94,7 +94,7 @@ template <int THREADS, int ROWS> DEV Ruler main_direction(const uint4 (&sample)[
 template <int THREADS, int SAMPLE_ROWS> DEV void split(const RegroupJob& job) {
   constexpr int WARPS = THREADS / 32, IN_FLIGHT = 8;
   __shared__ int histogram[BINS], under_in[WARPS], tied_in[WARPS];
-  const Part at(job);
+  const Part at(job, job.one_order);
   const Side& side = job.sides[at.side];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   int low = 0, high = ceil_div(side.free_tokens, side.block_size);
