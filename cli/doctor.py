@@ -13,15 +13,13 @@ from ..kernels import selftest
 from ..kernels.call import MODES
 from ..kernels.cards import ARITHMETIC, card_of
 from ..kernels.cuda import cache
-from ..kernels.describe import describe
 from ..kernels.dispatch import run_kernel
 from ..kernels.errors import KernelError
+from ..kernels.forecast import TYPICAL_SHAPE, forecast
 from ..kernels.machine import forced_backend, machine_of, nvrtc_version, set_aside, triton_version
-from ..kernels.plan import Plan, obstacle, plan
+from ..kernels.plan import Plan, obstacle
 
 FORMAT_VERSION = 1
-TYPICAL_SHAPE = (1, 12, 32760, 128)
-"""Wan 1.3B at 480p."""
 
 
 def print_report(as_json: bool) -> int:
@@ -95,8 +93,7 @@ def _self_test(device: torch.device, kernel: Plan) -> dict[str, Any]:
 
 
 def _mode(device: torch.device, mode: str) -> dict[str, Any]:
-    x = torch.empty(TYPICAL_SHAPE, dtype=torch.bfloat16, device="meta")
-    chosen = plan(describe(x, x, x, mode=mode, regroup=False), machine_of(device))
+    chosen = forecast(device, mode)
     runs = chosen if isinstance(chosen, Plan) else Plan("dense", reason=chosen.reason)
     return {
         "runs": runs.mode,

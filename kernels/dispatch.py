@@ -17,6 +17,8 @@ from .operands import in_16_byte_chunks, mask_shift
 from .plan import Plan, Refusal, plan
 from .record import Run, record
 
+CUDA_BACKENDS = ("wgmma", "mma")
+
 
 class Result(NamedTuple):
     out: Tensor
@@ -25,27 +27,42 @@ class Result(NamedTuple):
     run: Run
 
 
+class Deferred(NamedTuple):
+    """A call that has all its scratch space and is done with K and V. Only its output is still to be allocated."""
+
+    staged: launch.Staged
+    run: Run
+
+    def finish(self) -> Tensor:
+        return self.staged.attend()[0]
+
+
 def dispatch(call: Call) -> Result:
     """Falls back on exact attention, and records what ran."""
     result = attempt(call)
     if isinstance(result, Refusal):
         result = execute(call, Plan("dense", reason=result.reason))
+    assert isinstance(result, Result)
     record(result.run)
     return result
 
 
-def attempt(call: Call) -> Result | Refusal:
+def attempt(call: Call, defer: bool = False) -> Result | Deferred | Refusal:
     """A refusal leaves the choice of fallback to the caller. No other attention has a trained linear branch."""
-    result = _attempt_kernels(call)
+    result = _attempt_kernels(call, defer)
     return execute_unquantised(call, result.reason) if call.linear and isinstance(result, Refusal) else result
 
 
-def _attempt_kernels(call: Call) -> Result | Refusal:
+def _attempt_kernels(call: Call, defer: bool) -> Result | Deferred | Refusal:
     while isinstance(chosen := plan(call, machine_of(call.q.device)), Plan):
         if chosen.backend is None or chosen.pv is None:
             return execute(call, chosen)
         try:
             selftest.check_once(call, chosen, run_kernel)
+            as_given = call.q.element_size() == 2 and call.q.shape[3] % 8 == 0 and not call.return_lse
+            if defer and as_given and chosen.backend in CUDA_BACKENDS:
+                staged = launch.stage(in_16_byte_chunks(_as_planned(call, chosen)), chosen.backend, chosen.pv)
+                return Deferred(staged, _run_of(call, chosen, chosen.backend))
             return execute(call, chosen)
         except KernelError as error:
             set_aside(call.q.device, chosen.backend, chosen.pv, str(error))
@@ -66,8 +83,15 @@ def execute(call: Call, chosen: Plan) -> Result:
         out, lse = blockwise.attend(call)
     else:
         out, lse = run_kernel(call, chosen)
-    exact_share = call.exact_share if chosen.mode == "sla" else 1.0
-    return Result(out, lse, Run(call.mode, chosen.mode, backend, chosen.reason, exact_share))
+    return Result(out, lse, _run_of(call, chosen, backend))
+
+
+def _run_of(call: Call, chosen: Plan, backend: str) -> Run:
+    return Run(call.mode, chosen.mode, backend, chosen.reason, call.exact_share if chosen.mode == "sla" else 1.0)
+
+
+def _as_planned(call: Call, chosen: Plan) -> Call:
+    return replace(call, mode=chosen.mode) if call.mode == "sla" and chosen.mode != "sla" else call
 
 
 def execute_unquantised(call: Call, why: str) -> Result:
@@ -79,9 +103,8 @@ def execute_unquantised(call: Call, why: str) -> Result:
 
 def run_kernel(call: Call, chosen: Plan) -> tuple[Tensor, Tensor | None]:
     assert chosen.backend and chosen.pv
-    if call.mode == "sla" and chosen.mode != "sla":
-        call = replace(call, mode=chosen.mode)
-    if chosen.backend in ("wgmma", "mma"):
+    call = _as_planned(call, chosen)
+    if chosen.backend in CUDA_BACKENDS:
         out, lse = launch.attend(in_16_byte_chunks(call), chosen.backend, chosen.pv)
     elif call.regroups:
         return regroup.attend(call, lambda reordered: run_kernel(reordered, chosen))
@@ -93,7 +116,7 @@ def run_kernel(call: Call, chosen: Plan) -> tuple[Tensor, Tensor | None]:
         out, lse = triton_launch.attend(in_16_byte_chunks(call))
     if (out.dtype, out.shape) != (call.q.dtype, call.q.shape):
         out = call.new_output().copy_(out[..., : call.q.shape[3]])
-    if call.linear and chosen.backend not in ("wgmma", "mma"):
+    if call.linear and chosen.backend not in CUDA_BACKENDS:
         out += call.linear.attend(call.q, call.k, call.v)
     if lse is not None and call.mask is not None and call.mask.is_floating_point():
         lse += mask_shift(call.mask)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from comfy_api.latest import ComfyExtension, io
 
 from . import status
+from .compare import AttentionPatchCompare
 from .loader import AttentionPatchLoader
 from .patch import AttentionPatch
+from .report_node import AttentionPatchReport
 
 
 class AttentionPatchExtension(ComfyExtension):
@@ -14,4 +16,4 @@ class AttentionPatchExtension(ComfyExtension):
         status.add_route()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [AttentionPatch, AttentionPatchLoader]
+        return [AttentionPatch, AttentionPatchLoader, AttentionPatchReport, AttentionPatchCompare]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import json
 import pickle
 from pathlib import Path
@@ -15,8 +16,7 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
-from . import checkpoint, graph, status, trained
-from .patch import WRAPPER_KEY
+from . import checkpoint, graph, sampling, status, trained
 
 WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -65,8 +65,11 @@ def load(path: str, model_options: dict[str, Any], **options: Any) -> Any:
     if converted:
         weights, branches = checkpoint.convert(weights, name, model_options.get("dtype"))
     given = set(weights)
+    # Older releases of ComfyUI take none.
+    if "metadata" in inspect.signature(comfy.sd.load_diffusion_model_state_dict).parameters:
+        options["metadata"] = metadata
     try:
-        model = comfy.sd.load_diffusion_model_state_dict(weights, model_options, metadata=metadata, **options)
+        model = comfy.sd.load_diffusion_model_state_dict(weights, model_options, **options)
     except KeyError as error:
         raise ValueError(f"{name}: {error.args[0]} is missing") from error
     if model is None:
@@ -112,8 +115,10 @@ def _check_whole(path: Path) -> None:
 
 
 def _check_patched(file_name: str, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    patched = executor.class_obj.model_patcher.get_wrappers(WrappersMP.OUTER_SAMPLE, WRAPPER_KEY)
+    patched = executor.class_obj.model_patcher.attachments.get(sampling.KEY)
     warning = f"{file_name} was trained with SLA, but is running without it: add an Attention Patch in mode sla."
-    loaders = (key for key, node in graph.model_chain().items() if node["class_type"] == "AttentionPatchLoader")
+    loaders = (
+        key for key, node in graph.upstream("model", "guider").items() if node["class_type"] == "AttentionPatchLoader"
+    )
     status.publish_warnings(next(loaders, None), [] if patched else [warning])
     return executor(*args, **kwargs)

@@ -26,7 +26,7 @@ class SelfAttention:
 
 class ModelPass:
     def __init__(self, layout: Layout | None = None, blocks: int = 0) -> None:
-        self._layout, self._blocks = layout, blocks
+        self._layout, self.blocks = layout, blocks
         self._calls, self._latest_index = 0, None
 
     @classmethod
@@ -50,7 +50,7 @@ class ModelPass:
             return NOT_VIDEO if keep is None else f"{CROSS_ATTENTION}, and this call could be one"
         if keep is None:
             return UNLOCATED
-        blocks = self._blocks or options.get("total_blocks", 0)
+        blocks = self.blocks or options.get("total_blocks", 0)
         block = self._calls if index is None else index
         if options.get("block_type") == "single":
             block += blocks - options.get("total_blocks", blocks)

@@ -5,18 +5,14 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
 from ..kernels.call import MODES, SKIPPED
 from ..kernels.describe import check_choice, check_sparsity
-from . import advice, graph, status, trained
-from .model_pass import ModelPass
-from .override import Override, Settings, current
+from . import sampling
+from .override import Override, Settings
 from .schedule import Schedule, parse_blocks
 
-OVERRIDE_SLOT = "optimized_attention_override"
-WRAPPER_KEY = "attention_patch"
 SKIPPED_OPTIONS = ("auto", *SKIPPED)
 
 
@@ -103,38 +99,7 @@ class AttentionPatch(io.ComfyNode):
         schedule = Schedule(sparse_start, sparse_end, parse_blocks(dense_blocks))
 
         patched = model.clone()
-        options = patched.model_options.setdefault("transformer_options", {})
-        override = Override(settings, schedule, patched.get_model_object("model_sampling"), options.get(OVERRIDE_SLOT))
-        options[OVERRIDE_SLOT] = override
+        override = Override(settings, schedule, patched.get_model_object("model_sampling"), sampling.hook_of(patched))
         # Outside a queued prompt there is no node to draw on.
-        node_id = cls.hidden.unique_id if cls.hidden else None
-        patched.add_wrapper_with_key(
-            WrappersMP.OUTER_SAMPLE, WRAPPER_KEY, functools.partial(_sample, override, node_id)
-        )
-        patched.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, WRAPPER_KEY)
-        patched.add_wrapper_with_key(WrappersMP.APPLY_MODEL, WRAPPER_KEY, _apply_model)
+        sampling.attach(patched, override, cls.hidden.unique_id if cls.hidden else None)
         return io.NodeOutput(patched)
-
-
-def _sample(override: Override, node_id: str | None, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    # Read now, because a shift node or a LoRA may come after this one.
-    patcher = executor.class_obj.model_patcher
-    branches = patcher.attachments.get(trained.ATTACHMENT)
-    override.begin(patcher.get_model_object("model_sampling"), branches)
-    files = advice.model_files(graph.model_chain().values())
-    status.publish_warnings(node_id, advice.warnings_for(override.settings, override.schedule, branches, files))
-    try:
-        return executor(*args, **kwargs)
-    finally:
-        status.publish(node_id, override)
-
-
-def _apply_model(executor: Any, latent: Any, sigma: Any, concat: Any, text: Any, *args: Any, **kwargs: Any) -> Any:
-    outer, current.model_pass = (
-        current.model_pass,
-        ModelPass.of(executor.class_obj.diffusion_model, latent, text, kwargs),
-    )
-    try:
-        return executor(latent, sigma, concat, text, *args, **kwargs)
-    finally:
-        current.model_pass = outer

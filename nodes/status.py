@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from aiohttp import web
 from comfy.model_management import get_torch_device
 from server import PromptServer
 
-from ..kernels.cards import card_of
-from .override import Override
+from ..kernels.call import MODES
+from ..kernels.cards import Card, card_of
+from ..kernels.forecast import forecast
+from ..kernels.machine import machine_of
+from ..kernels.plan import Refusal
+from .override import HOST_KERNEL, Override
+from .report import SamplerRun, all_warnings, report
 
 ROUTE = "/attention_patch/status"
 EVENT = "attention_patch.ran"
 WARNINGS_EVENT = "attention_patch.warnings"
-NEVER_CALLED = "Never called: a later node replaced this patch, or the model does not use ComfyUI's attention hook."
+_log = logging.getLogger("attention_patch")
 
 
 def add_route() -> None:
@@ -26,39 +34,75 @@ def add_route() -> None:
         server.routes.get(ROUTE)(_answer)
 
 
-def publish_warnings(node_id: str | None, warnings: list[str]) -> None:
+def card() -> Card:
+    return card_of(get_torch_device())
+
+
+def report_of(override: Override, runs: Sequence[SamplerRun], *warnings: str) -> dict[str, Any]:
+    schedule = override.schedule
+    settings = asdict(override.settings) | {"sparse_start": schedule.start, "sparse_end": schedule.end}
+    return report(card(), settings | {"dense_blocks": schedule.dense_blocks}, runs, *warnings)
+
+
+def publish_warnings(node_id: str | None, warnings: list[str], logged: Sequence[str] = ()) -> None:
     for warning in warnings:
-        logging.getLogger("attention_patch").warning("Attention Patch: %s", warning)
+        if warning not in logged:
+            _log.warning("Attention Patch: %s", warning)
     if node_id is not None:
-        server = PromptServer.instance
-        vars(server).setdefault("attention_patch_warnings", {})[node_id] = warnings
-        server.send_sync(WARNINGS_EVENT, {"node": node_id, "warnings": warnings}, server.client_id)
+        _by_node("warnings")[node_id] = list(warnings)
+        _send(WARNINGS_EVENT, {"node": node_id, "warnings": list(warnings)})
 
 
 def publish(node_id: str | None, override: Override) -> None:
-    ran, lines = [], []
-    for (kernel, reason), calls in override.tally.items():
-        row = {"kernel": kernel, "calls": calls, "reason": reason}
-        if work := override.exact_work.get((kernel, reason)):
-            row["exact_share"] = round(work / calls, 4)
-        ran.append(row)
-        lines.append(
-            f"{kernel} x {calls}" + (f", {work / calls:.1%} exact" if work else "") + (f" ({reason})" if reason else "")
-        )
-    lines = lines or [NEVER_CALLED]
-    logging.getLogger("attention_patch").info("Attention Patch on %s", "\n  ".join([_card()["label"], *lines]))
+    """The log and the route's `nodes` get the latest run. The node shows all of this prompt's."""
+    latest = report_of(override, [override.run])
+    _log.info("Attention Patch on %s", "\n  ".join([_label(card()), *latest["lines"]]))
+    whole = report_of(override, [run for run in override.runs.values() if run.prompt_id == override.run.prompt_id])
+    publish_warnings(node_id, all_warnings(whole), logged=_by_node("warnings").get(node_id or "", ()))
     if node_id is not None:
-        server = PromptServer.instance
-        server.attention_patch_runs[node_id] = ran
-        server.send_sync(EVENT, {"node": node_id, "lines": lines}, server.client_id)
+        _by_node("runs")[node_id] = [
+            {key: row[key] for key in ("kernel", "calls", "reason", *["exact_share"] * bool(row["exact_share"]))}
+            for row in latest["kernels"]
+        ]
+        _by_node("reports")[node_id] = {"prompt_id": override.run.prompt_id, "report": whole}
+        _send(EVENT, {"node": node_id, "lines": whole["lines"] or ["Never called."]})
 
 
-def _card() -> dict[str, Any]:
-    card = card_of(get_torch_device())
-    return {"name": card.name, "family": card.family, "label": f"{card.name} (family: {card.family})"}
+def _by_node(name: str) -> dict[str, Any]:
+    return vars(PromptServer.instance).setdefault(f"attention_patch_{name}", {})
+
+
+def _send(event: str, detail: dict[str, Any]) -> None:
+    PromptServer.instance.send_sync(event, detail, PromptServer.instance.client_id)
+
+
+def _label(found: Card) -> str:
+    return f"{found.name} (family: {found.family})"
+
+
+def _what_runs(mode: str) -> str:
+    machine = machine_of(device := get_torch_device())
+    if machine.card.sm is None and not machine.forced_backend:
+        return f"{mode} runs as {HOST_KERNEL}: there is no NVIDIA card"
+    runs = forecast(device, mode)
+    if isinstance(runs, Refusal):
+        return f"{mode} runs as {HOST_KERNEL}: {runs.reason}"
+    where = f"on {runs.backend or 'torch'}" + (f" ({runs.pv.value})" if runs.pv else "")
+    return f"{mode} runs {'' if runs.mode == mode else f'as {runs.mode} '}{where}" + (
+        f": {runs.reason}" if runs.reason else ""
+    )
+
+
+def _status() -> dict[str, Any]:
+    found = card()
+    try:
+        modes = {mode: _what_runs(mode) for mode in MODES}
+    except ValueError as error:
+        modes = dict.fromkeys(MODES, str(error))
+    facts = {"card": {"name": found.name, "family": found.family, "label": _label(found)}, "modes": modes}
+    return facts | {"nodes": _by_node("runs"), "warnings": _by_node("warnings"), "reports": _by_node("reports")}
 
 
 async def _answer(_request: web.Request) -> web.Response:
-    server = PromptServer.instance
-    warnings = getattr(server, "attention_patch_warnings", {})
-    return web.json_response({"card": _card(), "nodes": server.attention_patch_runs, "warnings": warnings})
+    # The first answer loads the compilers, which must not hold up the server.
+    return web.json_response(await asyncio.to_thread(_status))

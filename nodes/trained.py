@@ -28,3 +28,6 @@ class Trained:
                 self._on_device[device] = tuple(x.to(device, copy=True) for x in self._stored)
         weights, biases = self._on_device[device]
         return LinearBranch(weights[block], biases[block])
+
+    def leave_devices(self) -> None:
+        self._on_device = {}

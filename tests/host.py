@@ -1,19 +1,28 @@
 """What the tests that post workflows to a real ComfyUI share."""
 
 import contextlib
+import json
 import shutil
+import time
 import uuid
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from PIL import Image
+from safetensors.torch import save_file
 from support import HAS_HOPPER
 
 from attention_patch.cli.install import install
 from tools import wan
+from tools.checkout import ROOT
 from tools.server import ComfyUI
 
 BACKEND = "wgmma" if HAS_HOPPER else "reference"
+PROJ_L = "blocks.{}.self_attn.attn_op.local_attn.proj_l.{}"
+WORKFLOWS = sorted(path.stem for path in (ROOT / "workflows").glob("*.json"))
+MODEL_FOLDERS = {"unet_name": "diffusion_models", "vae_name": "vae", "ckpt_name": "checkpoints"}
+MODEL_FOLDERS |= dict.fromkeys(("clip_name", "clip_name1", "clip_name2", "text_encoder"), "text_encoders")
 
 
 class Witnessed(NamedTuple):
@@ -53,3 +62,56 @@ def witness(comfyui, nodes, patch=wan.PATCH):
 
 def status(comfyui, what, node=wan.PATCH):
     return comfyui.get("/attention_patch/status")[what][node]
+
+
+def interrupt(comfyui, nodes, when):
+    """Whether the run ended as interrupted."""
+    prompt_id = json.loads(comfyui.fetch("/prompt", {"prompt": nodes}))["prompt_id"]
+    deadline = time.monotonic() + 300
+    while not (history := comfyui.get(f"/history/{prompt_id}")) and time.monotonic() < deadline:
+        if when():
+            comfyui.fetch("/interrupt", {"prompt_id": prompt_id})
+        time.sleep(0.2)
+    return "execution_interrupted" in dict(history[prompt_id]["status"]["messages"])
+
+
+def store(comfyui, name, weights, folder="diffusion_models"):
+    path = comfyui.base / "models" / folder / name
+    path.parent.mkdir(exist_ok=True)
+    save_file(weights, path) if name.endswith(".safetensors") else torch.save(weights, path)
+    return path
+
+
+def weights_with_branches(size):
+    generator, weights = torch.Generator().manual_seed(1), wan.random_weights(size)
+    for block in range(size.layers):
+        for name, shape in (("weight", (128, 128)), ("bias", (128,))):
+            weights[PROJ_L.format(block, name)] = torch.randn(shape, generator=generator) / 20
+    return weights
+
+
+def with_lora(comfyui, nodes, after, name="style.safetensors", strength=1):
+    """For a Wan of width 256."""
+    if not (comfyui.base / "models" / "loras" / name).exists():
+        down, up = torch.randn(2, 4, 256, generator=torch.Generator().manual_seed(2)) / 8
+        key = "diffusion_model.blocks.0.self_attn.v.lora_{}.weight"
+        store(comfyui, name, {key.format("down"): down.clone(), key.format("up"): up.T.contiguous()}, "loras")
+    return insert(nodes, after, "LoraLoaderModelOnly", lora_name=name, strength_model=strength)
+
+
+def ui_form(name):
+    return json.loads((ROOT / "workflows" / f"{name}.json").read_text("utf-8"))
+
+
+def api_form(name):
+    return ui_form(f"api/{name}")
+
+
+def add_empty_models(base):
+    """A file for every name in the shipped workflows."""
+    for node in (node for name in WORKFLOWS for node in api_form(name).values()):
+        for name in node["inputs"].keys() & MODEL_FOLDERS.keys():
+            (folder := base / "models" / MODEL_FOLDERS[name]).mkdir(parents=True, exist_ok=True)
+            (folder / node["inputs"][name]).touch()
+    (base / "input").mkdir()
+    Image.new("RGB", (64, 64)).save(base / "input" / "example.png")

@@ -1,6 +1,11 @@
-"""A ComfyUI pack for the tests: tiny random models from ComfyUI's own classes, and a witness of their attention."""
+"""A ComfyUI pack for the tests: tiny random models from ComfyUI's own classes, and nodes that watch or disturb them."""
 
+import contextlib
+import dataclasses
+import logging
 import os
+import sys
+import time
 from unittest import mock
 
 import comfy.memory_management
@@ -10,7 +15,9 @@ import comfy.nested_tensor
 import comfy.supported_models
 import folder_paths
 import torch
-from comfy.patcher_extension import WrappersMP
+from aiohttp import web
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+from server import PromptServer
 
 TEXT = 19
 WAN = dict(image_model="wan2.1", model_type="t2v", dim=128, ffn_dim=8, num_heads=1, num_layers=3, text_dim=32)
@@ -139,6 +146,100 @@ class Witness:
         return (model,)
 
 
+class OtherAttention:
+    """Behaves as other packs' attention nodes do."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "patch"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "manner": ("STRING",)}}
+
+    def patch(self, model, manner):
+        model, own = model.clone(), set()
+
+        def take_the_hook(options):
+            earlier = options.get("optimized_attention_override")
+
+            def hook(func, q, k, *arguments, **keywords):
+                declines = earlier and manner != "replace" and q.shape != k.shape
+                return earlier(func, q, k, *arguments, **keywords) if declines else func(q, k, *arguments, **keywords)
+
+            if earlier not in own:
+                own.add(hook)
+                options["optimized_attention_override"] = hook
+
+        def without_the_hook(executor, x, t, concat, text, control, options, **keywords):
+            options = {key: value for key, value in options.items() if key != "optimized_attention_override"}
+            return executor(x, t, concat, text, control, options, **keywords)
+
+        if manner == "leave the hook unused":
+            model.add_wrapper(WrappersMP.APPLY_MODEL, without_the_hook)
+        else:
+            take_the_hook(model.model_options["transformer_options"])
+        if "each step" in manner:
+            model.add_callback(CallbacksMP.ON_PREPARE_STATE, lambda _, __, x: take_the_hook(x["transformer_options"]))
+        return (model,)
+
+
+def pack_modules(suffix):
+    return [module for name, module in list(sys.modules.items()) if "attention-patch" in name and name.endswith(suffix)]
+
+
+class Spoil:
+    """Makes a Wan's run go wrong in one place."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "spoil"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "where": ("STRING",)}}
+
+    def spoil(self, model, where):
+        model = model.clone()
+        block = model.get_model_object("diffusion_model").blocks[-1]
+
+        def stop(*_):
+            logging.warning("waiting to be interrupted" if where == "interrupt" else "not spoiling")
+            while where == "interrupt":
+                comfy.model_management.throw_exception_if_processing_interrupted()
+                time.sleep(0.05)
+            if where == "error":
+                raise RuntimeError("spoiled")
+
+        def sample(executor, noise, *arguments, **keywords):
+            layers = {"attention inputs": block.self_attn.v, "model": block.ffn}
+            with contextlib.ExitStack() as undo:
+                undo.enter_context(block.register_forward_hook(stop))
+                if where in layers:
+                    undo.enter_context(layers[where].register_forward_hook(lambda _, __, out: out * torch.inf))
+                for module in pack_modules("nodes.host_call") if where == "attention" else ():
+                    merge = module.HostCall.merge_heads
+                    undo.enter_context(
+                        mock.patch.object(module.HostCall, "merge_heads", lambda *x, f=merge: f(*x) * torch.nan)
+                    )
+                out = executor(noise * torch.nan if where == "model inputs" else noise, *arguments, **keywords)
+            return out * torch.nan if where == "sampler" else out
+
+        model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
+        return (model,)
+
+
+pretence = contextlib.ExitStack()
+
+
+@PromptServer.instance.routes.post("/tests/card")
+async def pretend_to_have_a_card(request):
+    """An empty body ends the pretence."""
+    pretence.close()
+    if facts := await request.json():
+        pretence.enter_context(mock.patch.dict(os.environ, ATTENTION_PATCH_BACKEND=""))
+        for module in pack_modules("kernels.machine") + pack_modules("nodes.status"):
+            card = dataclasses.replace(module.card_of(torch.device("cpu")), multiprocessors=100, **facts)
+            pretence.enter_context(mock.patch.object(module, "card_of", lambda _, card=card: card))
+    return web.Response()
+
+
 class Finish:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "finish", True
 
@@ -150,4 +251,4 @@ class Finish:
         return ()
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, Witness, Finish)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, Witness, OtherAttention, Spoil, Finish)}

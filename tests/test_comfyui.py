@@ -1,6 +1,5 @@
 """Workflows posted to a real ComfyUI, with the pack cloned into a folder of an awkward name."""
 
-import json
 import shutil
 
 import pytest
@@ -9,7 +8,6 @@ from host import BACKEND, insert, status
 from support import HAS_HOPPER, copy_checkout
 
 from tools import fp64, wan
-from tools.checkout import ROOT
 from tools.server import ComfyUI, WorkflowError
 
 pytestmark = pytest.mark.xdist_group("one server")
@@ -134,23 +132,3 @@ def test_the_patch_does_not_outlive_its_node(comfyui, plain):
 def test_a_bad_input_is_named(comfyui, bad):
     with pytest.raises(WorkflowError, match=next(iter(bad))):
         comfyui.run(wan.workflow(VIDEO, **bad))
-
-
-def test_both_forms_of_the_workflow_are_the_same_and_fit_this_comfyui(comfyui):
-    assert "wan21_text_to_video" in comfyui.get("/workflow_templates")[FOLDER]
-    ui = json.loads((ROOT / "workflows" / "wan21_text_to_video.json").read_text())
-    api = json.loads((ROOT / "workflows" / "api" / "wan21_text_to_video.json").read_text())
-    sources = {link[0]: [str(link[1]), link[2]] for link in ui["links"]}
-    known = comfyui.get("/object_info")
-    assert {str(node["id"]): node["type"] for node in ui["nodes"]} == {key: n["class_type"] for key, n in api.items()}
-    for node in ui["nodes"]:
-        given, declared = api[str(node["id"])]["inputs"], known[node["type"]]["input"]
-        declared = declared["required"] | declared.get("optional", {})
-        assert set(known[node["type"]]["input"]["required"]) <= set(given) <= set(declared)
-        links = {slot["name"]: sources[slot["link"]] for slot in node["inputs"] if slot["link"] is not None}
-        assert links == {name: value for name, value in given.items() if isinstance(value, list)}
-        for name, (source, slot) in links.items():
-            assert known[api[source]["class_type"]]["output"][slot] == declared[name][0]
-        # The front end adds a seed's control as a widget of its own.
-        widgets = [value for value in node.get("widgets_values", []) if value != "fixed"]
-        assert widgets == [given[name] for name in declared if name in given and name not in links]

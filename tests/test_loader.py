@@ -5,8 +5,7 @@ import re
 
 import pytest
 import torch
-from host import BACKEND, insert, serve, status, witness
-from safetensors.torch import save_file
+from host import BACKEND, PROJ_L, insert, serve, status, store, weights_with_branches, with_lora, witness
 from support import MAX_ERROR
 
 from tools import fp64, wan
@@ -14,7 +13,6 @@ from tools.server import WorkflowError
 
 pytestmark = pytest.mark.xdist_group("loader")
 SIZE, VIDEO = wan.Size(dim=256, ffn=136, layers=2), wan.Video(256, 256, 13, steps=2)
-PROJ_L = "blocks.{}.self_attn.attn_op.local_attn.proj_l.{}"
 DIFFUSERS = {
     r"self_attn\.([qkv])\.": r"attn1.to_\1.",
     r"cross_attn\.([qkv])\.": r"attn2.to_\1.",
@@ -51,13 +49,7 @@ def comfyui(tmp_path_factory):
 
 
 def trained_weights():
-    generator = torch.Generator().manual_seed(1)
-    shapes = {
-        PROJ_L.format(n, name): shape for n in range(2) for name, shape in (("weight", (128, 128)), ("bias", (128,)))
-    }
-    return wan.random_weights(SIZE) | {
-        key: torch.randn(shape, generator=generator) / 20 for key, shape in shapes.items()
-    }
+    return weights_with_branches(SIZE)
 
 
 def as_published(weights):
@@ -85,13 +77,6 @@ def in_int8(weights):
             key.replace("weight", "scale"): scales,
         }
     return weights
-
-
-def store(comfyui, name, weights, folder="diffusion_models"):
-    path = comfyui.base / "models" / folder / name
-    path.parent.mkdir(exist_ok=True)
-    save_file(weights, path) if name.endswith(".safetensors") else torch.save(weights, path)
-    return path
 
 
 def workflow(name, video=VIDEO, weight_dtype="default", **patch):
@@ -180,18 +165,6 @@ def test_a_plain_model_loads_as_in_the_stock_loader(comfyui, weight_dtype):
     assert {name: spec[1]["options"] for name, spec in inputs[0].items()} == {
         name: spec[0] for name, spec in inputs[1].items()
     }
-
-
-def with_lora(comfyui, nodes, after, name="style.safetensors", strength=1):
-    generator = torch.Generator().manual_seed(2)
-    shapes = {"down": (4, SIZE.dim), "up": (SIZE.dim, 4)}
-    lora = {
-        f"diffusion_model.blocks.0.self_attn.v.lora_{x}.weight": torch.randn(shapes[x], generator=generator) / 8
-        for x in shapes
-    }
-    if not (comfyui.base / "models" / "loras" / name).exists():
-        store(comfyui, name, lora, "loras")
-    return insert(nodes, after, "LoraLoaderModelOnly", lora_name=name, strength_model=strength)
 
 
 def test_a_lora_before_or_after_the_patch(comfyui, expected):

@@ -7,8 +7,10 @@ import pytest
 import torch
 from support import MAX_ERROR, Kernel, normal
 
-from attention_patch import KernelError
+from attention_patch import KernelError, attention
 from attention_patch.kernels.cards import PV
+from attention_patch.nodes import override as override_module
+from attention_patch.nodes import tally
 from attention_patch.nodes.override import Override, Settings
 from attention_patch.nodes.schedule import Schedule, parse_blocks
 from tools import fp64
@@ -127,3 +129,82 @@ def test_which_calls_are_sparse(forced, tokens, changes, why):
     kernel, reason = only_entry(override)
     assert kernel == f"{'sage2' if why else 'sla'} on {forced.backend}"
     assert why in reason if why else reason is None
+
+
+class Container:
+    """Holds the only reference to a tensor until it is taken, as in ComfyUI from 0.33 on."""
+
+    def __init__(self, tensor):
+        self.held = [tensor]
+
+    def peek(self):
+        return self.held[0]
+
+    def take(self):
+        return self.held.pop()
+
+
+@pytest.mark.parametrize("mode", ["dense", "sage2", "sla"])
+def test_containers_give_the_same_result_and_are_emptied(forced, mode):
+    inputs, override = [flat(x) for x in forced.normal(1, 2, 640, 640, 64)], hook(mode)
+    containers, options = [Container(x) for x in inputs], {"transformer_options": {"grid_sizes": (10, 8, 8)}}
+    assert torch.equal(
+        override.container_function(*containers, 2, **options), hook(mode)(never_called, *inputs, 2, **options)
+    )
+    assert only_entry(override)[0].startswith(mode) and not any(container.held for container in containers)
+
+
+@pytest.mark.parametrize(
+    "earlier", [None, mock.Mock(spec=[]), mock.Mock()], ids=["host", "hook", "hook with containers"]
+)
+def test_declined_containers_reach_whoever_is_next(monkeypatch, earlier):
+    monkeypatch.setattr(override_module, "_host_attention", host := mock.Mock())
+    inputs = [flat(x) for x in normal(1, 2, 30, 40, 64)]
+    containers = [Container(x) for x in inputs]
+    next_one = getattr(earlier, "container_function", earlier or host)
+    assert hook(earlier=earlier).container_function(*containers, 2, scale=0.5) is next_one.return_value
+    assert next_one.call_args.args[-2] is (inputs if next_one in (host, earlier) else containers)[2]
+    assert next_one.call_args.kwargs["scale"] == 0.5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["sage2", "sla"])
+def test_containers_lower_the_peak(mode):
+    def peak(run):
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        out = run(*(Container(torch.randn(1, 16384, 1024, device="cuda", dtype=torch.bfloat16)) for _ in range(3)))
+        return (torch.cuda.max_memory_allocated() - start) / out.nbytes
+
+    override, options = hook(mode, strict=True), {"transformer_options": {"grid_sizes": (16, 32, 32)}}
+    kept = peak(lambda *given: override(never_called, *(x.peek() for x in given), 8, **options))
+    assert peak(lambda *given: override.container_function(*given, 8, **options)) < min(kept - 0.1, 4.2)
+
+
+@pytest.mark.gpu
+def test_containers_are_still_whole_when_there_is_no_scratch_space(monkeypatch):
+    def fail(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    inputs = normal(1, 8, 16384, 16384, 128, device="cuda")
+    attention(*inputs, mode="sage2", strict=True)
+    monkeypatch.setattr("attention_patch.kernels.cuda.launch.prepare", fail)
+    monkeypatch.setattr(override_module, "_host_attention", host := mock.Mock())
+    (override := hook()).container_function(*map(Container, inputs), 8, skip_reshape=True)
+    assert host.call_args.args[1] is inputs[1] and "out of memory" in only_entry(override)[1]
+
+
+@pytest.mark.gpu
+def test_counting_and_timing_never_wait_for_the_device(monkeypatch):
+    inputs, override = [flat(x) for x in normal(1, 2, 640, 640, 64, device="cuda")], hook("sla", strict=True)
+    options = {"transformer_options": {"grid_sizes": (10, 8, 8), "sigmas": torch.tensor([0.5], device="cuda")}}
+    override(never_called, *inputs, 2, **options)
+    monkeypatch.setattr(tally, "EVENTS_IN_FLIGHT", 2)
+    # While the device is busy with this, any wait would outlast it.
+    torch.cuda._sleep(4_000_000_000)
+    (busy := torch.cuda.Event()).record()
+    for _ in range(20):
+        override(never_called, *inputs, 2, **options)
+    assert not busy.query()
+    ((row, calls),) = override.tally.items()
+    assert calls == 21 and override.tally.seconds(row) > 0

@@ -13,7 +13,9 @@ from . import environment
 from .checkout import ROOT, WORK
 
 MAX_WORKERS = 12
-TOOLS = ("ruff==0.17.8", "mypy==2.5.0", "pytest>=8", "pytest-xdist", "setuptools>=70.1")
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+"""For the browser tests. Without one of these, they use Playwright's own."""
+TOOLS = ("ruff==0.17.8", "mypy==2.5.0", "pytest>=8", "pytest-xdist", "setuptools>=70.1", "playwright>=1.49")
 
 
 def check_types() -> int:
@@ -32,7 +34,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python3 -m tools.check", description=__doc__)
     parser.add_argument("--comfyui", metavar="COMFYUI_DIR", help="test against this ComfyUI, not the pinned one")
     arguments, for_pytest = parser.parse_known_args()
-    environment.set_up(arguments.comfyui, TOOLS)
+    environment.set_up(arguments.comfyui, TOOLS, front_end=True)
+    if not any(map(shutil.which, BROWSERS)):
+        environment.run("-m", "playwright", "install", "chromium")
     # The tests' own threads would only get in each other's way.
     workers, os.environ["OMP_NUM_THREADS"] = min(os.cpu_count() or 1, MAX_WORKERS), "1"
     failures = [

@@ -23,13 +23,13 @@ NOT_NEEDED = re.compile(r"torch(vision|audio)?\b|comfyui[-_]|spandrel|kornia|pyo
 """Of ComfyUI's requirements: torch is handled apart, and sampling needs neither the front end nor these extras."""
 
 
-def set_up(comfyui_folder: str | None, extra: Sequence[str] = ()) -> None:
+def set_up(comfyui_folder: str | None, extra: Sequence[str] = (), front_end: bool = False) -> None:
     """Afterwards, `run` has ComfyUI's requirements and `extra`, and finds that ComfyUI."""
     _create()
     comfyui = find_comfyui(comfyui_folder, PYTHON)
     os.environ[FOLDER_VARIABLE] = str(comfyui)
     lines = (line.split("#")[0].strip() for line in (comfyui / "requirements.txt").read_text("utf-8").splitlines())
-    wanted = [line for line in lines if line and not NOT_NEEDED.match(line)]
+    wanted = [line for line in lines if line and (not NOT_NEEDED.match(line) or (front_end and "frontend" in line))]
 
     # Naming the version of the user's own torch keeps pip from fetching another.
     torch = _installed("torch")

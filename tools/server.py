@@ -26,7 +26,9 @@ class WorkflowError(RuntimeError):
 
 
 class ComfyUI:
-    def __init__(self, base: Path, backend: str | None = None, flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, base: Path, backend: str | None = None, flags: Sequence[str] = (), front_end: bool = False
+    ) -> None:
         """`base` holds custom_nodes, models and output. `backend` forces one of the library's back ends."""
         self.base, self.log = base, base / "comfyui.log"
         with socket.socket() as probe:
@@ -37,7 +39,8 @@ class ComfyUI:
         self._command = [
             *(sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"),
             *("--base-directory", str(base), "--database-url", "sqlite:///:memory:"),
-            *("--front-end-root", str(no_front_end), *flags),
+            *(() if front_end else ("--front-end-root", str(no_front_end))),
+            *flags,
             *(() if torch.cuda.is_available() else ("--cpu",)),
         ]
         self._environment = os.environ | {"ATTENTION_PATCH_BACKEND": backend or ""}

@@ -52,7 +52,8 @@ class TimeSteps(io.ComfyNode):
 
 
 def _time_steps(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    def after_step(*_: object) -> None:
+    def after_step(*step: object) -> None:
+        args[5](*step)
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         _step_ends.append(time.perf_counter())

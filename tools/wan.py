@@ -91,7 +91,7 @@ def random_weights(size: Size) -> dict[str, Tensor]:
 
 def furnish(base: Path, size: Size | None = None) -> None:
     """Puts the stand-in nodes, and a model of this size, into a ComfyUI's base folder."""
-    (models := base / "models" / "diffusion_models").mkdir(parents=True)
+    (models := base / "models" / "diffusion_models").mkdir(parents=True, exist_ok=True)
     if size:
         save_file(random_weights(size), models / MODEL_FILE)
     (base / "custom_nodes").mkdir(exist_ok=True)
@@ -117,8 +117,11 @@ def workflow(video: Video, **patch: Any) -> dict[str, Any]:
     }
 
 
+def saved_latent(comfyui: ComfyUI, outputs: dict[str, Any]) -> Tensor:
+    return load((comfyui.base / "output" / outputs["save"]["latents"][0]["filename"]).read_bytes())["latent_tensor"]
+
+
 def sample(comfyui: ComfyUI, nodes: dict[str, Any]) -> Sample:
     outputs = comfyui.run(nodes)
-    latent = load((comfyui.base / "output" / outputs["save"]["latents"][0]["filename"]).read_bytes())["latent_tensor"]
     ran = comfyui.get("/attention_patch/status")["nodes"][PATCH] if PATCH in nodes else []
-    return Sample(latent, outputs["times"]["seconds"], ran)
+    return Sample(saved_latent(comfyui, outputs), outputs["times"]["seconds"], ran)

@@ -1,0 +1,79 @@
+"""The Attention Compare node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.samplers
+from comfy.model_management import throw_exception_if_processing_interrupted
+from comfy.patcher_extension import WrappersMP
+from comfy_api.latest import io, ui
+
+import nodes as comfy_nodes
+
+from . import sampling, status, trained
+from .chart import chart
+from .comparison import comparison, table
+from .survey import Survey
+
+
+class AttentionPatchCompare(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        same = "As in your sampler."
+        sampler = comfy.samplers.KSampler
+        # Workflows store widgets by position: new inputs go last.
+        inputs = [
+            io.Model.Input("model", tooltip="Your model, with its LoRAs. An Attention Patch on it is left out."),
+            io.Int.Input("seed", default=0, min=0, max=2**64 - 1, control_after_generate=True, tooltip=same),
+            io.Int.Input("steps", default=20, min=1, max=10000, tooltip="Three are measured, so a few will do."),
+            io.Float.Input("cfg", default=8.0, min=0.0, max=100.0, step=0.1, round=0.01, tooltip=same),
+            io.Combo.Input("sampler_name", options=sampler.SAMPLERS, tooltip=same),
+            io.Combo.Input("scheduler", options=sampler.SCHEDULERS, tooltip=same),
+            io.Conditioning.Input("positive", tooltip="Your prompt."),
+            io.Conditioning.Input("negative", tooltip="Your negative prompt."),
+            io.Latent.Input("latent_image", tooltip="At your real size and length, on which the answer depends."),
+            io.Float.Input("denoise", default=1.0, min=0.0, max=1.0, step=0.01, tooltip=same),
+            io.Float.Input(
+                "max_error",
+                default=0.05,
+                min=0.001,
+                max=1.0,
+                step=0.001,
+                optional=True,
+                tooltip="The fastest setting whose mean error in attention's output is within this is recommended.",
+            ),
+        ]
+        return io.Schema(
+            node_id="AttentionPatchCompare",
+            display_name="Attention Compare",
+            category="model/patch",
+            description="Samples once, and measures every mode's time and error on your model's own attention.",
+            inputs=inputs,
+            outputs=[
+                io.Image.Output(display_name="chart", tooltip="Speed against error."),
+                io.String.Output(display_name="table", tooltip="Each setting's time, error and kernel."),
+                io.String.Output(display_name="recommendation", tooltip="What to set on the Attention Patch, and why."),
+                io.Latent.Output(display_name="samples", tooltip="The video, sampled with exact attention."),
+            ],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, model: Any, latent_image: Any, max_error: float = 0.05, **sampler: Any) -> io.NodeOutput:
+        model, is_trained = model.clone(), trained.ATTACHMENT in model.attachments
+        model_sampling, earlier = model.get_model_object("model_sampling"), sampling.hook_of(model)
+        survey = Survey(is_trained, model_sampling, earlier, throw_exception_if_processing_interrupted)
+        model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, sampling.KEY)
+        sampling.attach(model, survey, None)
+        (samples,) = comfy_nodes.common_ksampler(model, latent=latent_image, **sampler)
+        if not survey.places:
+            raise ValueError(
+                "Attention Compare found no self-attention to measure: no step ran, the model does not use ComfyUI's"
+                " attention hook, or another node keeps the calls for itself."
+            )
+        card, facts = status.card(), comparison(survey.findings, max_error, is_trained)
+        facts |= {"card": {"name": card.name, "family": card.family}, "steps_and_blocks": sorted(survey.places)}
+        image, rows, advice = chart(facts, card.name), table(facts), facts["recommended"]["text"]
+        shown = ui.PreviewImage(image, cls=cls).as_dict() | {"text": [advice, rows], "attention_comparison": [facts]}
+        return io.NodeOutput(image, rows, advice, samples, ui=shown)
