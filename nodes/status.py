@@ -65,7 +65,7 @@ def publish(node_id: str | None, override: Override) -> None:
             for row in latest["kernels"]
         ]
         _by_node("reports")[node_id] = {"prompt_id": override.run.prompt_id, "report": whole}
-        _send(EVENT, {"node": node_id, "lines": whole["lines"] or ["Never called."]})
+        _send(EVENT, {"node": node_id, "lines": whole["lines"] or ["No attention call reached this patch."]})
 
 
 def _by_node(name: str) -> dict[str, Any]:

@@ -107,7 +107,7 @@ class Editor:
 def editor(browser, comfyui):
     with browser.new_context(viewport={"width": 1500, "height": 1000}) as context:
         context.set_default_timeout(PATIENCE_MS)
-        expect.set_options(timeout=PATIENCE_MS / 2)
+        expect.set_options(timeout=PATIENCE_MS / 4)
         # The front end also asks ComfyUI's own services for news, which a test must not.
         context.route(lambda url: not url.startswith(comfyui.url), lambda route: route.abort())
         page, errors = context.new_page(), []

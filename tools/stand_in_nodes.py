@@ -16,7 +16,7 @@ _step_ends: list[float] = []
 class RandomConditioning(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [io.Int.Input("seed"), io.Int.Input("width", optional=True)]
+        inputs = [io.Int.Input("seed"), io.Int.Input("width", default=4096, max=4096, optional=True)]
         return io.Schema("RandomConditioning", inputs=inputs, outputs=[io.Conditioning.Output()])
 
     @classmethod

@@ -56,7 +56,7 @@ function after(owner, name, action) {
 }
 
 function setUpPatch(node) {
-  const { badge, forecast, ran } = addPanel(node, 130, ["badge", "forecast", "warnings", "ran"]);
+  const { badge, forecast, ran } = addPanel(node, 170, ["badge", "forecast", "warnings", "ran"]);
   badge.style.cssText = "width: fit-content; padding: 1px 7px; border-radius: 8px; color: white; font-weight: bold";
   forecast.style.margin = "3px 0";
   ran.textContent = "Not run yet.";
