@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import itertools
 import statistics
 import sys
 from pathlib import Path
@@ -18,10 +17,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from attention_patch import attention, last_run
-from tools import fp64
+from attention_patch.bench import fp64
+from attention_patch.bench.cases import recorded_case
+from attention_patch.bench.contenders import MODES, contenders
 from tools.checkout import ROOT
-
-from .peers import peers, sparse_peers
 
 LAYERS, HEADS, PIXELS = (1, 4, 7, 10), [0, 2, 4], 1260
 
@@ -51,15 +50,11 @@ def record(photograph: Path, recording: Path) -> None:
 
 def measure(recording: Path) -> None:
     tensors = load_file(recording, "cuda" if torch.cuda.is_available() else "cpu")
-    kernels = peers()
-    for mode in ("dense", "sage2", "sage2++", "int8"):
-        kernels[mode] = functools.partial(attention, mode=mode, strict=True)
-    kernels |= sparse_peers(kept=0.1)
-    for skipped, regroup in itertools.product(("drop", "summarize"), (False, True)):
-        options: dict[str, Any] = {"sparsity": 0.9, "skipped": skipped, "regroup": regroup}
-        kernels[f"sla {skipped}{', regroup' * regroup}"] = functools.partial(
-            attention, mode="sla", strict=True, **options
-        )
+    found = contenders(recorded_case(recording), tensors["q"].device, list(MODES)[1:], sparsity=0.9, peers=True)
+    kernels = {contender.name: contender.attend for contender in found if contender.kind != "torch"}
+    kernels["sla, drop and regroup"] = functools.partial(
+        attention, mode="sla", sparsity=0.9, skipped="drop", strict=True
+    )
 
     errors: dict[str, list[float]] = {name: [] for name in kernels}
     for q, k, v in zip(*(tensors[name].split(1, 1) for name in "qkv"), strict=True):

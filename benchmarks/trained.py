@@ -9,14 +9,20 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from attention_patch import SageSparseLinearAttention, SparseLinearAttention, last_run
-from tools import fp64
-
-from .kernels import MAX_ERROR, cudnn, interleave
+from attention_patch.bench import fp64
+from attention_patch.bench.timing import interleave
 
 TOPK = 0.1
-MAX_TRAINING_ERROR = 0.012
+MAX_ERROR, MAX_TRAINING_ERROR = 0.042, 0.012
+
+
+def cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return scaled_dot_product_attention(q, k, v)
 
 
 def prepared(module: SparseLinearAttention, heads: int, tokens: int) -> list[Tensor]:

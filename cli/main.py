@@ -25,6 +25,29 @@ def _add_run(runner: argparse.ArgumentParser) -> None:
     runner.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
+def _add_bench(bench: argparse.ArgumentParser) -> None:
+    suites = "headline (the default), models, small, batch, causal, varlen, long, reports, crossover, or one model"
+    bench.add_argument("--suite", nargs="+", action="extend", default=[], help=suites)
+    bench.add_argument("--shape", action="append", default=[], metavar="B,H,TOKENS,D", help="or B,H,QUERIESxKEYS,D")
+    bench.add_argument("--modes", nargs="+", help="of auto, dense, sage2, sage2++, int8, sla-plain, sla-summarize, sla")
+    bench.add_argument("--sparsity", type=float, default=0.9, help="default: %(default)s")
+    inputs = "normal (the default), uniform, or a safetensors file of q, k and v as (batch, heads, tokens, head_dim)"
+    bench.add_argument("--inputs", nargs="+", default=["normal"], help=inputs)
+    bench.add_argument("--dtype", choices=["bf16", "fp16"], help="default: the case's own")
+    bench.add_argument("--layout", choices=["NHD", "HND"], help="default: the case's own")
+    bench.add_argument("--causal", action="store_true")
+    bench.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    bench.add_argument(
+        "--round-ms", type=float, default=100, help="each kernel's time in a round; default: %(default)s"
+    )
+    bench.add_argument("--no-peers", action="store_true", help="leave out SageAttention, SLA and comfy-kitchen")
+    bench.add_argument("--no-kernel-times", action="store_true", help="time whole calls only")
+    bench.add_argument(
+        "--json", type=Path, nargs="?", const=Path("-"), metavar="FILE", help="write JSON there, or print it"
+    )
+    bench.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speed-ups")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="attention-patch", description="Faster attention for ComfyUI's video models.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -35,7 +58,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_run(
         commands.add_parser("run", help="run a workflow on a ComfyUI server, save its outputs and print the report")
     )
+    _add_bench(commands.add_parser("bench", help="time every mode beside torch's kernels and any installed peers"))
     arguments = parser.parse_args(argv)
+    if arguments.command == "bench":
+        from .bench import bench
+
+        return bench(arguments)
     if arguments.command == "run":
         return run(arguments)
     if arguments.command == "doctor":

@@ -11,10 +11,10 @@ from typing import Any
 
 from . import workflow as workflows
 from .client import Client
+from .progress import show_progress
 from .workflow import RunError, Workflow
 
 FORMAT_VERSION = 1
-BAR_WIDTH = 30
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -84,10 +84,8 @@ def _run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _show_progress(workflow: Workflow, event: str, data: dict[str, Any]) -> None:
     if event == "progress" and data.get("max"):
-        done, node = data["value"] * BAR_WIDTH // data["max"], workflow.get(str(data.get("node")), {})
-        bar = f"{node.get('class_type', 'node')} [{'#' * int(done):{BAR_WIDTH}}] {data['value']}/{data['max']}"
-        finished = data["value"] >= data["max"]
-        print(bar, end="\r" if sys.stderr.isatty() and not finished else "\n", file=sys.stderr, flush=True)
+        node = workflow.get(str(data.get("node")), {})
+        show_progress(node.get("class_type", "node"), data["value"], data["max"])
 
 
 def _save(client: Client, output: dict[str, Any], folder: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import compiled
+from . import compiled, shortcuts
 from .describe import describe, describe_varlen
 from .dispatch import dispatch
 
@@ -41,6 +41,16 @@ def attention(
     Where the mode has no kernel, or would be no faster, exact attention runs and `last_run()` says why.
     With `strict`, the mode's kernel runs or KernelError names the cause.
     """
+    is_compiling, key = torch.compiler.is_compiling(), None
+    if not is_compiling and mask is None and block_mask is None and not return_lse and type(keep) is tuple and not keep:
+        sizes = block_size if type(block_size) is tuple else (block_size,)
+        key = shortcuts.signature(q, k, v, mode, layout, scale, causal, sparsity, skipped, regroup, strict, *sizes)
+        if key and layout == "NHD" and q.ndim == k.ndim == v.ndim == 4:
+            if (out := shortcuts.take(key, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))) is not None:
+                return out.transpose(1, 2)
+        elif key and (out := shortcuts.take(key, q, k, v)) is not None:
+            return out
+
     options: dict[str, Any] = {
         "mode": mode,
         "layout": layout,
@@ -56,10 +66,12 @@ def attention(
         "return_lse": return_lse,
         "strict": strict,
     }
-    if torch.compiler.is_compiling():
+    if is_compiling:
         out, lse = compiled.attention(q, k, v, **options)
     else:
-        out, lse, _ = dispatch(describe(q, k, v, **options))
+        out, lse, run = dispatch(call := describe(q, k, v, **options))
+        if key:
+            shortcuts.learn(key, call, out, run)
     out = out.transpose(1, 2) if layout == "NHD" else out
     return (out, lse) if return_lse else out
 

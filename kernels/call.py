@@ -148,6 +148,12 @@ class Call:
         summarize = self.skipped == "summarize" and self.is_sparse
         return ceil_div(self.key_tiles, self.tile_keys) if summarize else 0
 
+    def with_tensors(self, q: Tensor, k: Tensor, v: Tensor) -> Call:
+        """For tensors of the same shapes. Unlike `replace`, it keeps what has been worked out from those."""
+        same = object.__new__(Call)
+        vars(same).update(vars(self), q=q, k=k, v=v)
+        return same
+
     def new_output(self) -> Tensor:
         return new_output(self.q, self.v)
 

@@ -17,8 +17,6 @@ from .operands import in_16_byte_chunks, mask_shift
 from .plan import Plan, Refusal, plan
 from .record import Run, record
 
-CUDA_BACKENDS = ("wgmma", "mma")
-
 
 class Result(NamedTuple):
     out: Tensor
@@ -34,7 +32,7 @@ class Deferred(NamedTuple):
     run: Run
 
     def finish(self) -> Tensor:
-        return self.staged.attend()[0]
+        return self.staged.attend()
 
 
 def dispatch(call: Call) -> Result:
@@ -60,8 +58,9 @@ def _attempt_kernels(call: Call, defer: bool) -> Result | Deferred | Refusal:
         try:
             selftest.check_once(call, chosen, run_kernel)
             as_given = call.q.element_size() == 2 and call.q.shape[3] % 8 == 0 and not call.return_lse
-            if defer and as_given and chosen.backend in CUDA_BACKENDS:
-                staged = launch.stage(in_16_byte_chunks(_as_planned(call, chosen)), chosen.backend, chosen.pv)
+            if defer and as_given and chosen.backend in launch.BACKENDS:
+                packable = in_16_byte_chunks(_as_planned(call, chosen))
+                staged = launch.Launcher(packable, chosen.backend, chosen.pv).stage(packable)
                 return Deferred(staged, _run_of(call, chosen, chosen.backend))
             return execute(call, chosen)
         except KernelError as error:
@@ -104,7 +103,7 @@ def execute_unquantised(call: Call, why: str) -> Result:
 def run_kernel(call: Call, chosen: Plan) -> tuple[Tensor, Tensor | None]:
     assert chosen.backend and chosen.pv
     call = _as_planned(call, chosen)
-    if chosen.backend in CUDA_BACKENDS:
+    if chosen.backend in launch.BACKENDS:
         out, lse = launch.attend(in_16_byte_chunks(call), chosen.backend, chosen.pv)
     elif call.regroups:
         return regroup.attend(call, lambda reordered: run_kernel(reordered, chosen))
@@ -116,7 +115,7 @@ def run_kernel(call: Call, chosen: Plan) -> tuple[Tensor, Tensor | None]:
         out, lse = triton_launch.attend(in_16_byte_chunks(call))
     if (out.dtype, out.shape) != (call.q.dtype, call.q.shape):
         out = call.new_output().copy_(out[..., : call.q.shape[3]])
-    if call.linear and chosen.backend not in CUDA_BACKENDS:
+    if call.linear and chosen.backend not in launch.BACKENDS:
         out += call.linear.attend(call.q, call.k, call.v)
     if lse is not None and call.mask is not None and call.mask.is_floating_point():
         lse += mask_shift(call.mask)

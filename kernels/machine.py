@@ -46,6 +46,10 @@ def set_aside(device: torch.device, backend: str, pv: PV, cause: str) -> None:
     logging.getLogger("attention_patch").warning("On %s, %s", card_of(device).name, reason)
 
 
+def kernels_set_aside() -> int:
+    return sum(map(len, _set_aside.values()))
+
+
 def forced_backend() -> str | None:
     name = os.environ.get(BACKEND_VARIABLE, "").strip().lower()
     if name:

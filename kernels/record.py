@@ -35,8 +35,12 @@ def last_run() -> Run | None:
     return getattr(_latest, "run", None)
 
 
-def record(run: Run) -> None:
+def remember(run: Run) -> None:
     _latest.run = run
+
+
+def record(run: Run) -> None:
+    remember(run)
     if run.reason and run.requested != "auto":
         _warn_once(run)
 

@@ -25,8 +25,9 @@ class SelfAttention:
 
 
 class ModelPass:
-    def __init__(self, layout: Layout | None = None, blocks: int = 0) -> None:
+    def __init__(self, layout: Layout | None = None, blocks: int = 0, text: int = 0) -> None:
         self._layout, self.blocks = layout, blocks
+        self._text = text
         self._calls, self._latest_index = 0, None
 
     @classmethod
@@ -34,15 +35,16 @@ class ModelPass:
         # torch.compile wraps the model.
         model = getattr(model, "_orig_mod", model)
         shapes = conditions.get("latent_shapes") or [latent.shape]
-        layout = layout_of(Inputs(model, shapes, 0 if text is None else text.shape[-2], conditions))
-        return cls(layout, sum(len(x) for name in BLOCK_LISTS if isinstance(x := getattr(model, name, None), Sized)))
+        inputs = Inputs(model, shapes, 0 if text is None else text.shape[-2], conditions)
+        blocks = sum(len(x) for name in BLOCK_LISTS if isinstance(x := getattr(model, name, None), Sized))
+        return cls(layout_of(inputs), blocks, inputs.text)
 
     def locate(self, queries: int, keys: int, options: dict[str, Any]) -> SelfAttention | str:
         """Or why the call must stay dense."""
         if queries != keys:
             return CROSS_ATTENTION
         if not (layout := self._layout or layout_from_grid(options)):
-            return UNLOCATED
+            return NOT_VIDEO if keys == self._text else UNLOCATED
         index, keep = options.get("block_index"), layout.keep(keys)
         # Where the video is as long as the text, only the order tells them apart: a block starts with self-attention.
         starts_block = self._layout is not None and index is not None and index != self._latest_index

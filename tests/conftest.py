@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("support")
 
 from support import HAS_HOPPER, KERNELS  # noqa: E402
 
-from attention_patch.kernels import machine  # noqa: E402
+from attention_patch.kernels import machine, shortcuts  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -34,6 +34,7 @@ def seeded_and_unforced(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.delenv("ATTENTION_PATCH_BACKEND", raising=False)
     machine._set_aside.clear()
+    shortcuts.forget()
 
 
 @pytest.fixture(params=[kernel.param() for kernel in KERNELS])

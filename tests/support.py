@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attention_patch import attention, last_run
-from attention_patch.kernels import plan
+from attention_patch.kernels import plan, shortcuts
 from attention_patch.kernels.cards import ARCHITECTURES, ARITHMETIC, PV, card_of
 from tools import fp64
 from tools.checkout import ROOT
@@ -74,6 +74,7 @@ class Kernel:
         table = plan.REFERENCE_KERNELS if self.backend == "reference" else CARD.architecture.kernels[self.backend]
         forced = mock.patch.dict(os.environ, ATTENTION_PATCH_BACKEND=self.backend)
         with forced, mock.patch.dict(table, {self.pv: 1.0}, clear=True):
+            shortcuts.forget()
             yield
 
     def call(self, function, *tensors, mode=None, **options):

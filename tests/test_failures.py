@@ -115,7 +115,7 @@ def test_really_running_out_of_scratch_space(monkeypatch):
     attention(q, k, v, mode="sage2", mask=mask)
     assert last_run().backend == "wgmma"
     torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved() + k.nbytes / 2
+    limit = torch.cuda.memory_reserved() + k.nbytes / 8
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
     try:
         out = attention(q, k, v, mode="sage2", mask=mask)

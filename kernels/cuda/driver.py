@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -44,14 +42,22 @@ def _primary_context(device_index: int) -> ctypes.c_void_p:
     return context
 
 
-@contextlib.contextmanager
-def on_device(device_index: int) -> Iterator[None]:
+class on_device:
     """Makes torch's context for this device current: the thread may have another's, or none yet."""
-    _call("cuCtxPushCurrent_v2", _primary_context(device_index))
-    try:
-        yield
-    finally:
+
+    def __init__(self, device_index: int) -> None:
+        self._context = _primary_context(device_index)
+
+    def __enter__(self) -> None:
+        _call("cuCtxPushCurrent_v2", self._context)
+
+    def __exit__(self, *_: object) -> None:
         _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
+
+def current_stream(device_index: int) -> int:
+    # What Triton's launcher calls too. The public way builds an object, which takes ten times as long.
+    return torch._C._cuda_getCurrentRawStream(device_index)
 
 
 class Module:

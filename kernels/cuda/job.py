@@ -20,7 +20,8 @@ class View(ctypes.Structure):
     def of(cls, tensor: Tensor) -> View:
         """An axis of size 1 is broadcast, which also makes sequences that lie end to end one batch."""
         size, shape, stride = tensor.element_size(), tensor.shape, tensor.stride()
-        return cls(tensor.data_ptr(), *(size * stride[axis] * (shape[axis] > 1) for axis in range(3)))
+        batch, head, token = stride[0] * (shape[0] > 1), stride[1] * (shape[1] > 1), stride[2] * (shape[2] > 1)
+        return cls(tensor.data_ptr(), size * batch, size * head, size * token)
 
 
 class Sequences(ctypes.Structure):

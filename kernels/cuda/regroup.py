@@ -42,7 +42,13 @@ def group(call: Call, key_bias: View, kernels: Module, stream: int) -> Grouping:
     )
 
     heads, longest = batch * (queries.heads + keys.heads), max(queries.tokens, keys.tokens)
-    kernels.launch("sketch_tokens", job, stream, heads * ceil_div(longest, SKETCH_TOKENS), SKETCH_THREADS)
+    kernels.launch(
+        "sketch_halves" if one_order else "sketch_wholes",
+        job,
+        stream,
+        heads * ceil_div(longest, SKETCH_TOKENS),
+        SKETCH_THREADS,
+    )
     levels = (max(call.query_blocks.free_count, call.key_blocks.free_count) - 1).bit_length()
     for level in range(levels):
         name, threads = ("split_long_runs", 1024) if longest >> level > LONG_RUN else ("split_short_runs", 128)

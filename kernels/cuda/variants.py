@@ -139,7 +139,7 @@ class Untiled:
 
 class Regroup(Untiled):
     source = "regroup.cu"
-    kernels = dict.fromkeys(("sketch_tokens", "split_long_runs", "split_short_runs", "weigh_tiles"), 0)
+    kernels = dict.fromkeys(("sketch_wholes", "sketch_halves", "split_long_runs", "split_short_runs", "weigh_tiles"), 0)
 
 
 class LinearKeys(Untiled):

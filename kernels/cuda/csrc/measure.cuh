@@ -28,7 +28,7 @@ struct KeyTile {
   DEV float bias(const View& bias, int key) const { return key < left ? mask(bias, key) : MINUS_INFINITY; }
 };
 
-extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 512 / PREPARE_THREADS) void measure_tiles(const __grid_constant__ Job job) {
+extern "C" __global__ __launch_bounds__(PREPARE_THREADS, (HEAD_DIM == 64 ? 768 : 512) / PREPARE_THREADS) void measure_tiles(const __grid_constant__ Job job) {
   constexpr int ROWS_AT_ONCE = PREPARE_THREADS / ROW_CHUNKS, ROWS = TILE_KEYS / ROWS_AT_ONCE;
   __shared__ float partial[VISIBLE_KEYS][ROWS_AT_ONCE][HEAD_DIM];
   const KeyTile at(job, blockIdx.x);
@@ -44,6 +44,9 @@ extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 512 / PREPARE_THREADS) 
     k[r] = load_chunk(job.k.row(at.batch, at.head, tokens[r]), chunk, visible[r] ? job.row_chunks : 0);
     v[r] = load_chunk(job.v.row(at.batch, at.head, tokens[r]), chunk, visible[r] ? job.row_chunks : 0);
   }
+  float shares[ROWS];
+  UNROLL for (int r = 0; r < ROWS; r++)
+    shares[r] = job.key_shares.data && visible[r] ? __ldg((const float*)job.key_shares.row(at.batch, at.head, at.first + first_row + r * ROWS_AT_ONCE)) : 0;
   float keys = 0, weight = 0;
   UNROLL for (int key = 0; key < TILE_KEYS; key += 32) {
     const float bias = at.bias(job.key_bias, key + threadIdx.x % 32);
@@ -84,9 +87,6 @@ extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 512 / PREPARE_THREADS) 
   }
   if (!job.key_shares.data) return;
 
-  float shares[ROWS];
-  UNROLL for (int r = 0; r < ROWS; r++)
-    shares[r] = visible[r] ? __ldg((const float*)job.key_shares.row(at.batch, at.head, at.first + first_row + r * ROWS_AT_ONCE)) : 0;
   __syncthreads();
   UNROLL for (int i = 0; i < 8; i++) {
     float k_mean = 0, v_mean = 0;

@@ -98,7 +98,7 @@ DEV void pack_values(const Job& job, const KeyTile& at, const View& v, const Vie
 }
 
 // Two blocks per tile, for K and for V. They run backwards, starting on what measure_tiles left in the cache.
-extern "C" __global__ __launch_bounds__(PREPARE_THREADS, 512 / PREPARE_THREADS) void pack_tiles(const __grid_constant__ Job job) {
+extern "C" __global__ __launch_bounds__(PREPARE_THREADS, (HEAD_DIM == 64 ? 1024 : 512) / PREPARE_THREADS) void pack_tiles(const __grid_constant__ Job job) {
   const KeyTile at(job, (gridDim.x - 1 - blockIdx.x) / 2);
   if (at.left <= 0) return;
   if (blockIdx.x % 2) pack_keys(job, at, job.k, job.key_bias);
