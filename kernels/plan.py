@@ -61,6 +61,14 @@ def plan(call: Call, machine: Machine) -> Plan | Refusal:
             if call.mode in ARITHMETIC and listed.keys().isdisjoint(ARITHMETIC[call.mode]):
                 notes.append(f"{card.name} has no {call.mode} kernel on {backend}")
             if not (forced or call.insists or call.linear or beats_dense(call, card, backend, listed[pv])):
+                if (
+                    call.is_sparse
+                    and isinstance(whole := plan(replace(call, sparsity=0), machine), Plan)
+                    and whole.backend
+                ):
+                    return replace(
+                        whole, reason=_joined([*notes, "this call is too small to gain from skipping blocks"])
+                    )
                 return Plan("dense", reason=_joined([*notes, "exact attention is as fast for this call"]))
             return Plan("sla" if call.is_sparse else mode, backend, pv, _joined(notes) or None)
     return Refusal(_joined(notes) or f"{card.name} has no {call.mode} kernel on {' or '.join(backends)}")

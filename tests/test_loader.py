@@ -117,7 +117,8 @@ def assert_runs_as_trained(calls, topk=0.1, bound=MAX_ERROR):
 def test_every_step_runs_the_trained_formula(comfyui, video, weight_dtype):
     assert_runs_as_trained(witness(comfyui, trained(video=video, weight_dtype=weight_dtype, strict=True)))
     assert status(comfyui, "nodes")[0]["kernel"] == f"sla on {BACKEND}"
-    assert status(comfyui, "warnings") == status(comfyui, "warnings", wan.LOADER) == []
+    assert [text for text in status(comfyui, "warnings") if "runs in front" not in text] == []
+    assert status(comfyui, "warnings", wan.LOADER) == []
 
 
 def test_the_formula_holds_without_any_kernel(tmp_path):

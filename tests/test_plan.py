@@ -154,3 +154,8 @@ def test_what_sla_cannot_do_is_never_silent(options, runs, cause):
     chosen = planned(mode="sla", **options)
     assert (chosen.mode, chosen.backend) == (runs, "wgmma") and cause in chosen.reason
     assert planned(mode="sla", strict=True, **options) == Refusal(chosen.reason)
+
+
+def test_where_regrouping_costs_more_than_it_saves_sla_is_the_dense_kernel():
+    chosen = planned(mode="sla", regroup=True, shape=(8, 28, 2048, 2048, 128))
+    assert (chosen.mode, chosen.backend) == ("sage2", "wgmma") and "too small" in chosen.reason

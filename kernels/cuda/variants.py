@@ -85,7 +85,8 @@ class Attend:
     @property
     def parks_queries(self) -> bool:
         # With INT8 PV on wgmma there are registers enough, but ptxas 13.0 lets the weights overwrite the queries.
-        return (self.rows == 192 and self.tiles.head_dim == 128) or (self.tiles.wgmma and self.tiles.pv is PV.INT8)
+        tight = self.rows == 192 and (self.tiles.head_dim == 128 or not self.tiles.wgmma)
+        return tight or (self.tiles.wgmma and self.tiles.pv is PV.INT8)
 
     @property
     def blocks_at_once(self) -> int:

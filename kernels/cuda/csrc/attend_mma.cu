@@ -25,10 +25,15 @@ struct Copier {
     constexpr int BEGIN = PART == KEYS ? 0 : PART == VALUES ? TILE_V : TILE_HEADER;
     constexpr int END = PART == KEYS ? TILE_V : PART == VALUES ? TILE_HEADER : TILE_BYTES;
     const char* source = tiles + (i64)entry * TILE_BYTES + 16 * threadIdx.x;
-    if (group == 0 && step < steps)
-      UNROLL for (int offset = BEGIN; offset < END; offset += 16 * LEADERS)
-        if (offset + 16 * LEADERS <= END || offset + 16 * threadIdx.x < END)
-          copy_16_bytes(stage(step) + 16 * threadIdx.x + offset, source + offset);
+    const auto copy = [&](int offset) { copy_16_bytes(stage(step) + 16 * threadIdx.x + offset, source + offset); };
+    if (group == 0 && step < steps) {
+      // A loop, because without a branch here ptxas moves the softmax into the next phase, and spills.
+      if constexpr (PART == VALUES)
+        _Pragma("unroll 1") for (int offset = BEGIN; offset < END; offset += 2 * 16 * LEADERS) copy(offset), copy(offset + 16 * LEADERS);
+      else
+        UNROLL for (int offset = BEGIN; offset < END; offset += 16 * LEADERS)
+          if (offset + 16 * LEADERS <= END || offset + 16 * threadIdx.x < END) copy(offset);
+    }
     commit_copies();
   }
 };
@@ -57,11 +62,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attend(const __grid_con
     softmax.weigh(weights, scores, queries.octaves(), tile, load_header(tile), path.is_masked(entry),
                   [&] { return Work(job, afresh(blockIdx.x)).hidden(job, entry); });
 
+    pin(weights);
     wait_for_all_but_the_latest_copy(), meet<THREADS>();
     copier.start<HEADER_AND_BIAS>(step + 1, next_entry), copier.start<VALUES>(step + 1, next_entry);
     TileSums sums;
     multiply_by_values(sums, weights, tile);
-    softmax.add(sums);
+    softmax.add(sums), pin(softmax.output);
     queries.fetch();
     entry = next_entry, next_entry = entry_after_next;
   }

@@ -75,6 +75,10 @@ DEV u32 afresh(u32 x) {
   return x;
 }
 
+// Stops the compiler from moving uses of these registers across this point, such as an asynchronous product.
+template <int N> DEV void pin(u32 (&r)[N]) { UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(r[i])::"memory"); }
+template <int N> DEV void pin(float (&r)[N]) { UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(r[i])::"memory"); }
+
 DEV int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
 DEV u32 shared_start() {

@@ -26,10 +26,6 @@ DEV void products_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory
 DEV void products_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 DEV void products_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
-// Stops the compiler from moving uses of these registers across an asynchronous product.
-template <int N> DEV void pin(u32 (&r)[N]) { UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(r[i])::"memory"); }
-template <int N> DEV void pin(float (&r)[N]) { UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(r[i])::"memory"); }
-
 // A matrix stored as cores (tile.cuh), from column 32 x step on.
 DEV u64 operand(u32 address, int row_bytes, int step) {
   return (u64)(8 * row_bytes / 16) << 32 | (address / 16 + step * 2 * CORE_BYTES / 16 + (CORE_BYTES / 16 << 16));
