@@ -18,6 +18,8 @@ from .contenders import Contender
 
 MAX_ERROR = 0.08
 """Twice what 8-bit kernels give on random inputs. A wrong kernel gives ten times that."""
+MAX_SPARSE_PEER_ERROR = 0.5
+"""One that regroups scatters even obvious blocks, and errs by up to 0.26. Taking the wrong blocks errs by 1 or more."""
 
 
 def errors(out: Tensor, exact: Tensor) -> dict[str, float]:
@@ -43,7 +45,7 @@ def check(contender: Contender, case: Case, inputs: list[Tensor]) -> tuple[dict[
     if contender.sparse:
         own = _sparse_error(sample, *contender.sparse, [orders[0], orders[-1]] if orders else [])
     elif contender.kind == "sparse peer":
-        # Its choice of blocks cannot be repeated, so it gets inputs on which any fair choice is near exact.
+        # Its choice of blocks cannot be repeated, so it gets inputs on which the right blocks are obvious.
         q, k, v = _with_obvious_blocks(*sample[1:])
         own = fp64.error(*_beside_exact(case, contender.attend(q, k, v), q, k, v))
     return against_exact, own if is_finite else torch.nan

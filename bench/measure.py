@@ -15,7 +15,7 @@ from torch import Tensor
 from ..kernels import last_run
 from . import timing
 from .cases import Case
-from .check import MAX_ERROR, check
+from .check import MAX_ERROR, MAX_SPARSE_PEER_ERROR, check
 from .contenders import Contender
 
 
@@ -77,7 +77,7 @@ def _checked(contender: Contender, case: Case, inputs: list[Tensor]) -> dict[str
         errors, own_error = check(contender, case, inputs)
     except Exception as error:  # A peer refuses a call in ways of its own.
         return row | {"status": "unavailable", "reason": (str(error).strip().splitlines() or [repr(error)])[0]}
-    if not own_error <= MAX_ERROR:
+    if not own_error <= (MAX_SPARSE_PEER_ERROR if contender.kind == "sparse peer" else MAX_ERROR):
         problem = "is not finite" if math.isnan(own_error) else f"is wrong by {own_error:.3f}"
         return row | {"status": "wrong", "reason": f"its output {problem}"}
     run = last_run() if contender.kind == "ours" else None

@@ -17,6 +17,8 @@ from attention_patch.kernels.plan import obstacle
 REGISTERS = 65536
 MAX_SPILLED_BYTES = 192
 """A few registers. An array that lands in local memory is 256 bytes."""
+MAX_SPILLED_BY_STAND_INS = 512
+"""Hopper's builds of the RTX cards' FP8 and FP16 kernels are slower than exact attention, and there to be tested."""
 PV_TYPES = {PV.FP8: "f32.e4m3.e4m3", PV.FP8_HALF: "f16.e4m3.e4m3", PV.INT8: "s32.u8.s8", PV.FP16: "f32.f16.f16"}
 KERNELS = [
     (sm, backend, pv)
@@ -38,8 +40,7 @@ def compiled(variant):
 def test_every_variant(sm, backend, pv):
     if reason := obstacle(Machine(Card("card", sm), nvrtc.version()), backend, pv):
         pytest.skip(reason)
-    # Hopper emulates FP8 mma.sync by widening the operands in registers. It runs that kernel only to test it.
-    most_spilled = MAX_SPILLED_BYTES * (2 if (sm, backend, pv) == (90, "mma", PV.FP8) else 1)
+    most_spilled = MAX_SPILLED_BY_STAND_INS if (sm, backend) == (90, "mma") and pv is not PV.INT8 else MAX_SPILLED_BYTES
     every = list(variants.all_variants(sm, backend, pv))
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(compiled, every))
