@@ -98,23 +98,34 @@ def _name_of(hook: Any) -> str:
 
 
 def _apply_model(
-    override: Override, executor: Any, latent: Any, sigma: Any, concat: Any, text: Any, *args: Any, **kwargs: Any
+    override: Override,
+    executor: Any,
+    x: Any,
+    t: Any,
+    c_concat: Any = None,
+    c_crossattn: Any = None,
+    control: Any = None,
+    transformer_options: dict[str, Any] | None = None,
+    **kwargs: Any,
 ) -> Any:
+    """With ComfyUI's own names, because another pack's wrapper may pass them as keywords."""
+    options = {} if transformer_options is None else transformer_options
+
     def run_model(inquest: Inquest | None = None) -> Any:
         outer = current.model_pass, current.inquest
-        current.model_pass = ModelPass.of(executor.class_obj.diffusion_model, latent, text, kwargs)
+        current.model_pass = ModelPass.of(executor.class_obj.diffusion_model, x, c_crossattn, kwargs)
         current.inquest = inquest
         try:
-            return executor(latent, sigma, concat, text, *args, **kwargs)
+            return executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
         finally:
             current.model_pass, current.inquest = outer
 
     # Read here, because some nodes take the hook again at every step.
-    override.run.hook = args[1].get(SLOT)
+    override.run.hook = options.get(SLOT)
     out, run = run_model(), override.run
     if not run.not_finite and not is_finite(out):
         run.not_finite = "model inputs"
-        if is_finite(latent, sigma, concat, text, *kwargs.values()):
+        if is_finite(x, t, c_concat, c_crossattn, *kwargs.values()):
             # The second pass is not one of the sampler's, so it is not counted.
             override.run, inquest = SamplerRun(), Inquest()
             try:

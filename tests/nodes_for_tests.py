@@ -171,7 +171,7 @@ class OtherAttention:
 
         def without_the_hook(executor, x, t, concat, text, control, options, **keywords):
             options = {key: value for key, value in options.items() if key != "optimized_attention_override"}
-            return executor(x, t, concat, text, control, options, **keywords)
+            return executor(x, t, c_concat=concat, c_crossattn=text, transformer_options=options, **keywords)
 
         if manner == "leave the hook unused":
             model.add_wrapper(WrappersMP.APPLY_MODEL, without_the_hook)

@@ -108,6 +108,7 @@ def test_a_second_patch_wins_and_the_first_says_so(comfyui):
         (wan.PATCH, "replace", 0, "a later node replaced this patch with the attention of nodes_for_tests"),
         (wan.PATCH, "take self-attention", CALLS / 2, "nodes_for_tests runs in front of this patch"),
         (wan.LOADER, "take self-attention at each step", CALLS / 2, "nodes_for_tests runs in front of this patch"),
+        (wan.LOADER, "leave the hook unused", 0, "Never called"),
         (wan.PATCH, "leave the hook unused", 0, "does not use ComfyUI's attention hook"),
     ],
 )
