@@ -16,6 +16,7 @@ expect = playwright.expect
 pytestmark = pytest.mark.xdist_group("browser")
 SPARSE_WIDGETS = ["sparsity", "sparse_start", "sparse_end", "dense_blocks", "skipped", "regroup"]
 PATIENCE_MS = 120_000
+ENDS_OF_A_RUN = ("execution_success", "execution_error", "execution_interrupted")
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +93,11 @@ class Editor:
         return self.page.locator(f".attention-patch-status [data-part={name}]")
 
     def queue(self):
+        """Returns when the run has ended, which takes long on a busy CPU."""
+        self.do("for (const end of a) app.api.addEventListener(end, () => window.ended = end);", *ENDS_OF_A_RUN)
         self.page.get_by_test_id("queue-button").click()
+        ended = self.page.wait_for_function("() => window.ended", polling=500, timeout=3 * PATIENCE_MS)
+        assert ended.json_value() == "execution_success"
 
     def prompt(self):
         nodes = self.do("return (await app.graphToPrompt()).output;")
