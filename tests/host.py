@@ -107,11 +107,11 @@ def api_form(name):
     return ui_form(f"api/{name}")
 
 
-def add_empty_models(base):
-    """A file for every name in the shipped workflows."""
-    for node in (node for name in WORKFLOWS for node in api_form(name).values()):
+def add_empty_models(base, workflows=ROOT / "workflows"):
+    """A file for every name in these workflows."""
+    for node in (node for path in workflows.glob("api/*.json") for node in json.loads(path.read_bytes()).values()):
         for name in node["inputs"].keys() & MODEL_FOLDERS.keys():
             (folder := base / "models" / MODEL_FOLDERS[name]).mkdir(parents=True, exist_ok=True)
             (folder / node["inputs"][name]).touch()
-    (base / "input").mkdir()
+    (base / "input").mkdir(exist_ok=True)
     Image.new("RGB", (64, 64)).save(base / "input" / "example.png")
