@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from attention_patch import attention, last_run
-from attention_patch.bench import fp64
-from attention_patch.bench.cases import recorded_case
-from attention_patch.bench.contenders import MODES, contenders
+from attention_patch.cli.bench.cases import recorded_case
+from attention_patch.cli.bench.contenders import MODES, contenders
+from attention_patch.kernels.testing import fp64
 from tools.checkout import ROOT
 
 LAYERS, HEADS, PIXELS = (1, 4, 7, 10), [0, 2, 4], 1260

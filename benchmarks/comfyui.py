@@ -6,8 +6,8 @@ import importlib.util
 
 import torch
 
-from tools import wan
-from tools.compare_modes import compare
+from tools.comfyui import wan
+from tools.demo_samples import compare
 
 WAN_1_3B = wan.Size(dim=1536, ffn=8960, layers=30)
 VIDEO = wan.Video(832, 480, 81, steps=8)

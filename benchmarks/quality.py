@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from attention_patch.cli.install import install
-from tools import wan
-from tools.server import ComfyUI
+from tools.comfyui import wan
+from tools.comfyui.server import ComfyUI
 from tools.shapes import render
 
 SPARSITIES = (0.5, 0.7, 0.8, 0.9, 0.95)
@@ -30,8 +30,8 @@ CLIP = render.Clip(videos=16)
 def measure(fine_tuned: Path) -> dict[str, Any]:
     """Each video's PSNR, by schedule, setting and sparsity."""
     with tempfile.TemporaryDirectory() as folder:
-        wan.furnish(base := Path(folder))
-        render.furnish(base, fine_tuned)
+        wan.install_test_model(base := Path(folder))
+        render.install_demo_model(base, fine_tuned)
         install(base)
         with ComfyUI(base) as comfyui:
             dense = render.pictures(comfyui, CLIP, mode="dense")

@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from attention_patch import SageSparseLinearAttention, SparseLinearAttention, last_run
-from attention_patch.bench import fp64
-from attention_patch.bench.timing import interleave
+from attention_patch.kernels.testing import fp64
+from attention_patch.kernels.testing.timing import interleave
 
 TOPK = 0.1
 MAX_ERROR, MAX_TRAINING_ERROR = 0.042, 0.012

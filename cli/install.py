@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 PACK = Path(__file__).resolve().parent.parent
-CONTENTS = ("__init__.py", "bench/**/*", "cli/**/*", "kernels/**/*", "nodes/**/*", "web/**/*", "workflows/**/*")
+CONTENTS = ("__init__.py", "cli/**/*", "kernels/**/*", "nodes/**/*", "web/**/*", "workflows/**/*")
 FOLDER_NAME = "comfyui-attention-patch"
 MANIFEST = "installed-files.txt"
 

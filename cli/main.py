@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .install import install
-from .run import run
+from .run.command import run
 
 
 def _add_run(runner: argparse.ArgumentParser) -> None:
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_bench(commands.add_parser("bench", help="time every mode beside torch's kernels and any installed peers"))
     arguments = parser.parse_args(argv)
     if arguments.command == "bench":
-        from .bench import bench
+        from .bench.command import bench
 
         return bench(arguments)
     if arguments.command == "run":

@@ -10,7 +10,7 @@ import torch
 from attention_patch import attention, last_run
 from attention_patch.kernels import plan, shortcuts
 from attention_patch.kernels.cards import ARCHITECTURES, ARITHMETIC, PV, card_of
-from tools import fp64
+from attention_patch.kernels.testing import fp64
 from tools.checkout import ROOT
 
 CARD = card_of(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))

@@ -21,7 +21,7 @@ TOOLS = ("ruff==0.17.8", "mypy==2.5.0", "pytest>=8", "pytest-xdist", "setuptools
 def check_types() -> int:
     """mypy needs the package's folder to be a valid module name, which the checkout's may not be."""
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("bench", "cli", "kernels", "nodes"):
+        for name in ("cli", "kernels", "nodes"):
             shutil.copytree(ROOT / name, Path(folder, "attention_patch", name))
         shutil.copy(ROOT / "__init__.py", Path(folder, "attention_patch"))
         for name in ("tools", "benchmarks"):

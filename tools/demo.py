@@ -12,7 +12,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python3 -m tools.demo", description=__doc__)
     parser.add_argument("comfyui", metavar="COMFYUI_DIR", nargs="?", help="your ComfyUI; by default, the pinned one")
     environment.set_up(parser.parse_args().comfyui)
-    return environment.run("-m", "tools.compare_modes")
+    return environment.run("-m", "tools.demo_samples")
 
 
 if __name__ == "__main__":

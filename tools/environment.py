@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .checkout import ROOT, WORK
-from .pinned_comfyui import FOLDER_VARIABLE, find_comfyui
+from .comfyui.pinned import FOLDER_VARIABLE, find_comfyui
 
 VENV = WORK / "venv"
 PYTHON = str(VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python"))

@@ -106,6 +106,7 @@ def test_the_variables_of_the_library(backend, tmp_path, monkeypatch, capsys):
 def test_the_variable_that_names_a_comfyui(tmp_path):
     # From a copy, because the command first makes a virtual environment beside itself.
     shutil.copytree(ROOT / "tools", tmp_path / "tools", ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copy(ROOT / "__init__.py", tmp_path)
     variables = os.environ | {"COMFYUI_DIR": str(tmp_path / "elsewhere")}
     command = [sys.executable, "-m", "tools.demo"]
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=False)

@@ -11,7 +11,7 @@ import torch
 from release_surface import RECORDED, parameters, recorded
 
 import attention_patch
-from tools import fp64
+from attention_patch.kernels.testing import fp64
 
 EXPORTS = recorded("exports")
 

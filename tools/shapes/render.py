@@ -10,8 +10,8 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from .. import wan
-from ..server import ComfyUI
+from ..comfyui import wan
+from ..comfyui.server import ComfyUI
 from . import scenes
 from .model import FILE, TEXT_WIDTH
 
@@ -26,7 +26,7 @@ class Clip:
     seed: int = 0
 
 
-def furnish(base: Path, *more_models: Path) -> None:
+def install_demo_model(base: Path, *more_models: Path) -> None:
     for file in (FILE, *more_models):
         shutil.copy(file, base / "models" / "diffusion_models")
 

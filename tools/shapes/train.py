@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..checkout import import_as_attention_patch
+from attention_patch import SparseLinearAttention
+
 from . import scenes
 from .model import FILE, HEAD_DIM, SelfAttention, SmallWan
 
@@ -82,9 +83,6 @@ def train(steps: int, generator: torch.Generator) -> SmallWan:
 
 def fine_tune(teacher_file: Path, steps: int, generator: torch.Generator) -> SmallWan:
     """Teaches SLA, with the blocks and top-k of published checkpoints, to predict what the dense model does."""
-    import_as_attention_patch()
-    from attention_patch import SparseLinearAttention
-
     teacher, student = (SmallWan.load(teacher_file) for _ in range(2))
     for attention in [module for module in student.modules() if isinstance(module, SelfAttention)]:
         attention.attn_op["local_attn"] = SparseLinearAttention(HEAD_DIM, 0.1, BLKQ=128, BLKK=64)

@@ -1,0 +1,1 @@
+"""`attention-patch run`: a workflow on a ComfyUI server, without a browser."""

@@ -1,0 +1,42 @@
+"""`attention-patch install`: where it copies the pack, and what it leaves alone."""
+
+import pytest
+
+from attention_patch.cli.install import FOLDER_NAME, MANIFEST
+from attention_patch.cli.main import main
+from tools.checkout import ROOT
+
+
+def test_the_requirements_cannot_replace_torch():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    assert [line for line in lines if "torch" in line and not line.startswith("#")] == ["torch"]
+
+
+@pytest.mark.parametrize("given", ["", "ComfyUI", "ComfyUI/custom_nodes"])
+def test_the_folders_that_people_give(tmp_path, given):
+    (tmp_path / "ComfyUI" / "custom_nodes").mkdir(parents=True)
+    assert main(["install", str(tmp_path / given)]) == 0
+    assert (tmp_path / "ComfyUI" / "custom_nodes" / FOLDER_NAME / "nodes" / "patch.py").is_file()
+
+
+def test_an_update_removes_its_own_old_files_and_no_others(tmp_path):
+    target = tmp_path / "custom_nodes" / FOLDER_NAME
+    (target / "web").mkdir(parents=True)
+    for name in ("web/old.js", "web/mine.js", "../outside.py"):
+        (target / name).write_text("text")
+    (target / MANIFEST).write_text("web/old.js\n../outside.py\n")
+    assert main(["install", str(tmp_path)]) == 0
+    assert [(target / name).exists() for name in ("web/old.js", "web/mine.js", "../outside.py")] == [False, True, True]
+
+
+def test_a_clone_is_never_overwritten(tmp_path, capsys):
+    (clone := tmp_path / "custom_nodes" / FOLDER_NAME).mkdir(parents=True)
+    (clone / "__init__.py").write_text("mine")
+    assert main(["install", str(tmp_path)]) == 1
+    assert str(clone) in capsys.readouterr().err and (clone / "__init__.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("name", "cause"), [("", "has no custom_nodes"), ("missing", "is not a folder")])
+def test_a_folder_that_is_no_comfyui(tmp_path, capsys, name, cause):
+    assert main(["install", str(tmp_path / name)]) == 1
+    assert cause in capsys.readouterr().err and not any(tmp_path.iterdir())

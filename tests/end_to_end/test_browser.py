@@ -1,0 +1,211 @@
+"""The nodes in Chromium, in ComfyUI's real front end. Screenshots go to .work/screenshots."""
+
+import json
+import os
+import shutil
+
+import pytest
+from host import BACKEND, WORKFLOWS, add_empty_models, api_form, serve, ui_form
+
+from tools.check import BROWSERS
+from tools.checkout import WORK
+from tools.comfyui import wan
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+pytestmark = pytest.mark.xdist_group("browser")
+SPARSE_WIDGETS = ["sparsity", "sparse_start", "sparse_end", "dense_blocks", "skipped", "regroup"]
+PATIENCE_MS = 120_000
+ENDS_OF_A_RUN = ("execution_success", "execution_error", "execution_interrupted")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with playwright.sync_playwright() as driver:
+        path = next(filter(None, map(shutil.which, BROWSERS)), driver.chromium.executable_path)
+        if not os.path.exists(path) and not os.environ.get("CI"):
+            pytest.skip("needs Chromium")
+        yield driver.chromium.launch(executable_path=path, args=["--disable-background-networking", "--disable-gpu"])
+
+
+@pytest.fixture(scope="module")
+def comfyui(browser, tmp_path_factory):
+    add_empty_models(base := tmp_path_factory.mktemp("comfyui"))
+    with serve(base, wan.Size(dim=128, ffn=8, layers=2), front_end=True) as server:
+        server.fetch("/api/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+        yield server
+
+
+class Editor:
+    def __init__(self, page, url):
+        self.page, self.url = page, url
+
+    def open(self):
+        self.page.goto(self.url)
+        self.page.wait_for_function("() => window.app?.extensionManager?.workflow?.activeWorkflow && app.canvas")
+        self.page.wait_for_function("() => !app.extensionManager.spinner && !document.querySelector('#splash-loader')")
+        self.page.wait_for_timeout(1000)
+        self.page.keyboard.press("Escape")
+        return self
+
+    def do(self, script, *arguments):
+        """`node(id)` finds a node, and `a` holds the arguments."""
+        return self.page.evaluate(f"async a => {{ const node = id => app.graph.getNodeById(id); {script} }}", arguments)
+
+    def load(self, nodes):
+        self.do("await app.loadApiJson(a[0], 'test'); app.graph.nodes.forEach(n => n.pos = [-3000, 0]);", nodes)
+        self.do("app.canvas.ds.scale = 1; app.canvas.ds.offset = [0, 0]; app.canvas.setDirty(true, true);")
+
+    def add(self, kind, x, y):
+        return self.do(
+            "const n = LiteGraph.createNode(a[0]); n.pos = a[1]; app.graph.add(n); return n.id;", kind, [x, y]
+        )
+
+    def point(self, script, *arguments):
+        """From the graph's coordinates to the page's."""
+        self.do("app.canvas.draw(true, true);")
+        return self.do(f"return app.canvasPosToClientPos({script});", *arguments)
+
+    def drag(self, start, end):
+        self.page.mouse.move(*start)
+        self.page.mouse.down()
+        self.page.mouse.move(*end, steps=8)
+        self.page.mouse.up()
+
+    def wire(self, source, target, slot=0):
+        self.drag(
+            self.point("node(a[0]).getOutputPos(0)", source), self.point("node(a[0]).getInputPos(a[1])", target, slot)
+        )
+
+    def on_widget(self, node, name, across=0.5):
+        widget = "node(a[0]).widgets.find(w => w.name == a[1])"
+        script = f"[node(a[0]).pos[0] + 15 + (node(a[0]).size[0] - 30) * a[2], node(a[0]).pos[1] + {widget}.y + 10]"
+        return self.point(script, node, name, across)
+
+    def choose_mode(self, node, mode):
+        self.page.mouse.click(*self.on_widget(node, "mode"))
+        self.page.locator(".litemenu-entry").get_by_text(mode, exact=True).click()
+
+    def visible_widgets(self, node):
+        return self.do("return node(a[0]).widgets.filter(w => node(a[0]).isWidgetVisible(w)).map(w => w.name);", node)
+
+    def part(self, name):
+        return self.page.locator(f".attention-patch-status [data-part={name}]")
+
+    def queue(self):
+        """Returns when the run has ended, which takes long on a busy CPU."""
+        self.do("for (const end of a) app.api.addEventListener(end, () => window.ended = end);", *ENDS_OF_A_RUN)
+        self.page.get_by_test_id("queue-button").click()
+        ended = self.page.wait_for_function("() => window.ended", polling=500, timeout=3 * PATIENCE_MS)
+        assert ended.json_value() == "execution_success"
+
+    def prompt(self):
+        nodes = self.do("return (await app.graphToPrompt()).output;")
+        return {key: {"class_type": node["class_type"], "inputs": node["inputs"]} for key, node in nodes.items()}
+
+    def screenshot(self, name):
+        self.page.wait_for_timeout(300)
+        self.page.screenshot(path=WORK / "screenshots" / f"{name}.png")
+
+
+@pytest.fixture
+def editor(browser, comfyui):
+    with browser.new_context(viewport={"width": 1500, "height": 1000}) as context:
+        context.set_default_timeout(PATIENCE_MS)
+        expect.set_options(timeout=PATIENCE_MS / 4)
+        # The front end also asks ComfyUI's own services for news, which a test must not.
+        context.route(lambda url: not url.startswith(comfyui.url), lambda route: route.abort())
+        page, errors = context.new_page(), []
+        page.on("pageerror", lambda error: errors.append(error) if "/status.js" in (error.stack or "") else None)
+        yield Editor(page, comfyui.url)
+        assert errors == []
+    comfyui.fetch("/tests/card", {})
+
+
+def test_add_wire_set_queue_read_save_and_reload(editor, comfyui):
+    editor.open().load(wan.workflow(wan.Video(256, 256, 17, steps=5)))
+    places = {wan.LOADER: [90, 160], wan.SHIFT: [810, 160], wan.SAMPLER: [1130, 160]}
+    editor.do("Object.entries(a[0]).forEach(([id, place]) => node(id).pos = place);", places)
+    patch, report = editor.add("AttentionPatch", 420, 160), editor.add("AttentionPatchReport", 810, 620)
+    for source, target, slot in (
+        (wan.LOADER, patch, 0),
+        (patch, wan.SHIFT, 0),
+        (patch, report, 0),
+        (wan.SAMPLER, report, 1),
+    ):
+        editor.wire(source, target, slot)
+    expect(editor.part("badge")).to_have_text(comfyui.get("/attention_patch/status")["card"]["label"])
+    assert editor.visible_widgets(patch) == ["mode", "strict", "status"]
+
+    editor.choose_mode(patch, "sla")
+    expect(editor.part("forecast")).to_contain_text(f"sla runs on {BACKEND}")
+    assert editor.visible_widgets(patch) == ["mode", *SPARSE_WIDGETS, "strict", "status"]
+    editor.drag(editor.on_widget(patch, "sparsity", 0.8), editor.on_widget(patch, "sparsity", 0.55))
+    sparsity = editor.prompt()[str(patch)]["inputs"]["sparsity"]
+    assert 0.51 < sparsity < 0.59
+    editor.queue()
+    for part in ("ran", "report"):
+        expect(editor.part(part)).to_contain_text(f"sla on {BACKEND} x 8")
+        expect(editor.part(part)).to_contain_text("sparsity 0.600")
+        expect(editor.part(part)).to_contain_text("outside sparse_start to sparse_end")
+    editor.screenshot("after-a-run")
+
+    editor.choose_mode(patch, "int8")
+    prompt, saved = editor.prompt(), editor.do("return app.graph.serialize();")
+    stored = {node["type"]: node.get("widgets_values") or [] for node in saved["nodes"]}
+    assert stored["AttentionPatch"] == ["int8", sparsity, 0.2, 1, "", "auto", True, False]
+    assert (
+        stored["AttentionPatchReport"] == [] and BACKEND not in json.dumps(saved) and "family" not in json.dumps(saved)
+    )
+
+    comfyui.fetch("/tests/card", {"name": "Another machine's card", "sm": 86})
+    editor.open().do("await app.loadGraphData(a[0]);", saved)
+    expect(editor.part("badge")).to_contain_text("Another machine's card")
+    assert editor.prompt() == prompt and editor.visible_widgets(patch) == ["mode", "strict", "status"]
+
+
+@pytest.mark.parametrize(
+    ("name", "sm", "family", "forecast"),
+    [
+        ("NVIDIA GeForce RTX 3090", 86, "Ampere", "sage2++ runs as sage2 on mma (FP16)"),
+        ("NVIDIA GeForce RTX 4090", 89, "Ada", "sage2++ runs on mma"),
+        ("NVIDIA H100 80GB HBM3", 90, "Hopper", "sage2++ runs on wgmma"),
+        ("NVIDIA GeForce RTX 5090", 120, "Blackwell", "sage2++ runs on mma"),
+        ("NVIDIA GeForce RTX 2080", 75, "none", "sage2++ runs as ComfyUI's attention"),
+        ('<img src=x onerror="window.ran=1"><b>GPU</b>', 86, "Ampere", "<b>GPU</b> has no sage2++ kernel"),
+    ],
+)
+def test_the_badge_on_each_card(editor, comfyui, name, sm, family, forecast):
+    comfyui.fetch("/tests/card", {"name": name, "sm": sm})
+    editor.open().load({})
+    editor.choose_mode(editor.add("AttentionPatch", 420, 160), "sage2++")
+    expect(editor.part("badge")).to_have_text(f"{name} (family: {family})")
+    expect(editor.part("forecast")).to_contain_text(forecast)
+    assert editor.page.locator(".attention-patch-status :is(img, b)").count() == 0 and not editor.do(
+        "return window.ran;"
+    )
+    editor.screenshot(f"badge-{family}{'-markup' * ('<' in name)}")
+
+
+def test_a_warning_and_a_comparison_are_shown(editor):
+    nodes = wan.workflow(wan.Video(256, 256, 17, steps=1), mode="sage2")
+    nodes["20"] = nodes[wan.SAMPLER] | {"class_type": "AttentionPatchCompare"}
+    nodes["21"] = {"class_type": "OtherAttention", "inputs": {"model": ["timer", 0], "manner": "replace"}}
+    nodes[wan.SAMPLER] = {"class_type": "KSampler", "inputs": nodes["20"]["inputs"] | {"model": ["21", 0]}}
+    editor.open().load(nodes)
+    editor.do("node(2).pos = [120, 160]; node(20).pos = [520, 130]; node(20).setSize([560, 860]);")
+    editor.queue()
+    expect(editor.part("warnings")).to_contain_text("a later node replaced this patch")
+    expect(editor.part("recommendation")).to_contain_text("Recommended: ")
+    expect(editor.part("table")).to_contain_text("sla 0.95")
+    editor.page.wait_for_function("() => app.graph.getNodeById(20).imgs?.length")
+    editor.screenshot("compare")
+
+
+def test_every_template_loads_as_its_api_form(editor):
+    editor.open()
+    for name in WORKFLOWS:
+        editor.do("await app.loadGraphData(a[0]);", ui_form(name))
+        assert editor.prompt() == api_form(name), name
+        editor.do("app.canvas.ds.scale = 0.4; app.canvas.ds.offset = [250, 400]; app.canvas.setDirty(true, true);")
+        editor.screenshot(name)

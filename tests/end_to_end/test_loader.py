@@ -1,0 +1,272 @@
+"""The loader node in a real ComfyUI: every layout of an SLA checkpoint runs the formula that it was trained with."""
+
+import os
+import re
+
+import pytest
+import torch
+from host import BACKEND, PROJ_L, insert, serve, status, store, weights_with_branches, with_lora, witness
+from support import MAX_ERROR
+
+from attention_patch.kernels.testing import fp64
+from tools.comfyui import wan
+from tools.comfyui.server import WorkflowError
+
+pytestmark = pytest.mark.xdist_group("loader")
+SIZE, VIDEO = wan.Size(dim=256, ffn=136, layers=2), wan.Video(256, 256, 13, steps=2)
+DIFFUSERS = {
+    r"self_attn\.([qkv])\.": r"attn1.to_\1.",
+    r"cross_attn\.([qkv])\.": r"attn2.to_\1.",
+    r"attn\.o\.": "attn.to_out.0.",
+    "self_attn": "attn1",
+    "cross_attn": "attn2",
+    "norm3": "norm2",
+    r"ffn\.0": "ffn.net.0.proj",
+    r"ffn\.2": "ffn.net.2",
+    r"(head\.)?modulation": "scale_shift_table",
+    r"head\.head": "proj_out",
+    r"(text|time)_embedding\.0": r"condition_embedder.\1_embedder.linear_1",
+    r"(text|time)_embedding\.2": r"condition_embedder.\1_embedder.linear_2",
+    r"time_projection\.1": "condition_embedder.time_proj",
+}
+FASTVIDEO = DIFFUSERS | {
+    r"attn_op\.local_attn": "attn_impl",
+    r"attn1\.(to_|norm_)": r"\1",
+    r"to_out\.0": "to_out",
+    "norm2": "self_attn_residual_norm.norm",
+    r"time_embedder\.": "time_embedder.mlp.",
+    r"net\.0\.proj|linear_1": "fc_in",
+    r"net\.2|linear_2": "fc_out",
+    "time_proj": "time_modulation.linear",
+}
+
+
+@pytest.fixture(scope="module")
+def comfyui(tmp_path_factory):
+    # With a card, this offloads every weight between its uses.
+    flags = ["--novram"] if torch.cuda.is_available() else []
+    with serve(tmp_path_factory.mktemp("comfyui"), SIZE, flags=flags) as server:
+        yield server
+
+
+def trained_weights():
+    return weights_with_branches(SIZE)
+
+
+def as_published(weights):
+    return weights | {"patch_embedding.weight": weights["patch_embedding.weight"].flatten(1)}
+
+
+def renamed(weights, names):
+    for pattern, name in names.items():
+        weights = {re.sub(pattern, name, key): x for key, x in weights.items()}
+    return weights
+
+
+def in_int8(weights):
+    """With a scale of its own for each block, so that one put in the wrong place shows."""
+    for key in [key for key, x in weights.items() if key.startswith("blocks") and x.ndim == 2 and "proj_l" not in key]:
+        matrix = weights.pop(key).float()
+        blocks = [list(rows.split(128, 1)) for rows in matrix.split(128)]
+        scales = torch.tensor([[x.abs().max() / 127 * (1 + torch.rand(())) for x in row] for row in blocks])
+        rows = [
+            torch.cat([x / scale for x, scale in zip(row, its, strict=True)], 1)
+            for row, its in zip(blocks, scales, strict=True)
+        ]
+        weights |= {
+            key.replace("weight", "int8_weight"): torch.cat(rows).round().char(),
+            key.replace("weight", "scale"): scales,
+        }
+    return weights
+
+
+def workflow(name, video=VIDEO, weight_dtype="default", **patch):
+    nodes = wan.workflow(video, **patch)
+    nodes[wan.LOADER] = {
+        "class_type": "AttentionPatchLoader",
+        "inputs": {"unet_name": name, "weight_dtype": weight_dtype},
+    }
+    return nodes
+
+
+def trained(name="trained.safetensors", **options):
+    return workflow(name, **{"mode": "sla", "sparsity": 0.9} | options)
+
+
+@pytest.fixture(scope="module")
+def expected(comfyui):
+    store(comfyui, "trained.safetensors", trained_weights())
+    # On Hopper, torch picks another kernel for a process's first attention call.
+    wan.sample(comfyui, wan.workflow(VIDEO))
+    return wan.sample(comfyui, trained()).latent
+
+
+def assert_runs_as_trained(calls, topk=0.1, bound=MAX_ERROR):
+    weights = trained_weights()
+    assert len(calls) == 2 * SIZE.layers * VIDEO.steps
+    for number, (q, k, v, out, _) in enumerate(calls):
+        branch = [weights[PROJ_L.format(number // 2 % SIZE.layers, name)] for name in ("weight", "bias")]
+        exact = (
+            fp64.attention(q, k, v) if number % 2 else fp64.sparse_linear_attention(q, k, v, *branch, topk, (128, 64))
+        )
+        assert fp64.error(out, exact) <= bound
+
+
+@pytest.mark.usefixtures("expected")
+@pytest.mark.parametrize("video", [VIDEO, wan.Video(256, 256, 5, steps=2)], ids=["", "as many tokens as the text"])
+@pytest.mark.parametrize("weight_dtype", ["default", "fp8_e4m3fn"])
+def test_every_step_runs_the_trained_formula(comfyui, video, weight_dtype):
+    assert_runs_as_trained(witness(comfyui, trained(video=video, weight_dtype=weight_dtype, strict=True)))
+    assert status(comfyui, "nodes")[0]["kernel"] == f"sla on {BACKEND}"
+    assert [text for text in status(comfyui, "warnings") if "runs in front" not in text] == []
+    assert status(comfyui, "warnings", wan.LOADER) == []
+
+
+def test_the_formula_holds_without_any_kernel(tmp_path):
+    with serve(tmp_path, SIZE, backend=None, flags=["--cpu"]) as comfyui:
+        store(comfyui, "trained.safetensors", trained_weights())
+        assert_runs_as_trained(witness(comfyui, trained()), bound=1e-4)
+        assert status(comfyui, "nodes")[0]["kernel"] == "sla on blockwise"
+
+
+LAYOUTS = {
+    "published.pth": as_published,
+    "training.pth": lambda x: {
+        "state_dict": renamed(as_published(x), {"^": "net."}) | {"net_ema.blocks.0.a": torch.ones(1)}
+    },
+    "prefixed.safetensors": lambda x: renamed(as_published(x), {"^": "net."}),
+    "repacked.safetensors": lambda x: renamed(x, {"^": "model.diffusion_model."}),
+    "diffusers.safetensors": lambda x: renamed(x, DIFFUSERS),
+    "fastvideo.safetensors": lambda x: renamed(x, FASTVIDEO),
+    "only-proj_l-renamed.safetensors": lambda x: renamed(x, {r"self_attn\.attn_op\.local_attn": "attn1.attn_impl"}),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_gives_the_same_video(comfyui, expected, name):
+    store(comfyui, name, LAYOUTS[name](trained_weights()))
+    assert torch.equal(wan.sample(comfyui, trained(name)).latent, expected)
+
+
+def test_the_int8_variant(comfyui, expected):
+    store(comfyui, "quant.pth", in_int8(as_published(trained_weights())))
+    assert 0 < fp64.error(wan.sample(comfyui, trained("quant.pth")).latent, expected.double()) < 0.03
+    assert_runs_as_trained(witness(comfyui, trained("quant.pth")))
+
+
+@pytest.mark.usefixtures("expected")
+@pytest.mark.parametrize("weight_dtype", ["default", "fp8_e5m2"])
+def test_a_plain_model_loads_as_in_the_stock_loader(comfyui, weight_dtype):
+    ours, stock = workflow(wan.MODEL_FILE, weight_dtype=weight_dtype), wan.workflow(VIDEO)
+    stock[wan.LOADER]["inputs"]["weight_dtype"] = weight_dtype
+    assert torch.equal(wan.sample(comfyui, ours).latent, wan.sample(comfyui, stock).latent)
+    inputs = [
+        comfyui.get(f"/object_info/{node}")[node]["input"]["required"]
+        for node in ("AttentionPatchLoader", "UNETLoader")
+    ]
+    assert {name: spec[1]["options"] for name, spec in inputs[0].items()} == {
+        name: spec[0] for name, spec in inputs[1].items()
+    }
+
+
+def test_a_lora_before_or_after_the_patch(comfyui, expected):
+    before, after = (
+        wan.sample(comfyui, with_lora(comfyui, trained(), node)).latent for node in (wan.LOADER, wan.PATCH)
+    )
+    assert torch.equal(before, after) and not torch.equal(before, expected)
+    assert_runs_as_trained(witness(comfyui, with_lora(comfyui, trained(), wan.LOADER)))
+
+
+def test_after_the_model_is_unloaded(comfyui, expected):
+    comfyui.fetch("/free", {"unload_models": True})
+    assert torch.equal(wan.sample(comfyui, trained()).latent, expected)
+
+
+@pytest.mark.usefixtures("expected")
+@pytest.mark.parametrize("after", [wan.LOADER, wan.SHIFT], ids=["before the patch", "after it"])
+def test_torch_compile(comfyui, after):
+    # Without a card, inductor would need a C++ compiler.
+    backend = "inductor" if torch.cuda.is_available() else "cudagraphs"
+    assert_runs_as_trained(witness(comfyui, insert(trained(), after, "TorchCompileModel", backend=backend)))
+
+
+@pytest.mark.usefixtures("expected")
+@pytest.mark.parametrize(
+    ("patch", "words"),
+    [
+        ({"mode": "sage2"}, "set mode to sla"),
+        ({"skipped": "drop"}, "set skipped to auto"),
+        ({"dense_blocks": "0"}, "dense_blocks"),
+    ],
+)
+def test_running_it_otherwise_is_warned_of(comfyui, patch, words):
+    comfyui.run(trained(**patch))
+    (warning,) = status(comfyui, "warnings")
+    assert "trained.safetensors" in warning and words in warning and warning in comfyui.log.read_text(errors="replace")
+
+
+@pytest.mark.usefixtures("expected")
+def test_the_slider_still_applies_with_a_warning(comfyui):
+    assert_runs_as_trained(witness(comfyui, trained(sparsity=0.5)), topk=0.5)
+    assert "0.9, not 0.5" in status(comfyui, "warnings")[0]
+
+
+@pytest.mark.usefixtures("expected")
+def test_without_a_patch_the_loader_warns(comfyui):
+    comfyui.run(workflow("trained.safetensors"))
+    assert "add an Attention Patch" in status(comfyui, "warnings", wan.LOADER)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "strength", "patch", "unmet"),
+    [
+        ("turbo_4step_sla_bf16.safetensors", 1, {}, "set skipped drop, regroup off, sparse_start 0."),
+        ("turbo_4step_sla_bf16.safetensors", 1, {"skipped": "drop", "regroup": False, "sparse_start": 0}, None),
+        ("turbo_4step_sla_bf16.safetensors", 0, {}, None),
+        ("island.safetensors", 1, {}, None),
+    ],
+)
+def test_a_distilled_lora_with_the_wrong_settings(comfyui, name, strength, patch, unmet):
+    comfyui.run(with_lora(comfyui, wan.workflow(VIDEO, mode="sla", **patch), wan.SHIFT, name, strength))
+    assert [name in text and unmet in text for text in status(comfyui, "warnings")] == [True] * bool(unmet)
+
+
+DAMAGE = {
+    "no-weight": (PROJ_L.format(1, "weight"), None, "is missing"),
+    "no-bias": (PROJ_L.format(0, "bias"), None, "is missing"),
+    "misshapen": (PROJ_L.format(1, "weight"), torch.zeros(64, 128), r"has shape \(64, 128\)"),
+    "nan": (PROJ_L.format(1, "bias"), torch.full((128,), torch.nan), "must hold finite"),
+    "misplaced": ("blocks.0.cross_attn.proj_l.weight", torch.zeros(128, 128), "is not in"),
+    "no-scale": ("blocks.1.ffn.0.scale", None, "is missing"),
+    "no-norm": ("blocks.1.self_attn.norm_k.weight", None, "is missing"),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_damaged_weight_is_named_with_its_file(comfyui, name):
+    key, value, problem = DAMAGE[name]
+    weights = in_int8(as_published(trained_weights())) | {key: value}
+    store(comfyui, f"{name}.pth", {key: x for key, x in weights.items() if x is not None})
+    with pytest.raises(WorkflowError, match=rf"{name}\.pth: {key} {problem}"):
+        comfyui.run(trained(f"{name}.pth"))
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pth"])
+@pytest.mark.parametrize("share", [0, 0.0001, 0.999])
+def test_a_truncated_file_is_named(comfyui, suffix, share):
+    path = store(comfyui, f"cut-at-{share}.{suffix}", trained_weights())
+    os.truncate(path, int(path.stat().st_size * share))
+    key = r".*ends within [\w.]+\.weight" if (suffix, share) == ("safetensors", 0.999) else ""
+    with pytest.raises(WorkflowError, match=rf"{path.name} .*truncated{key}"):
+        comfyui.run(trained(path.name))
+
+
+def test_code_in_a_checkpoint_is_never_run(comfyui, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    store(comfyui, "code.pth", trained_weights() | {"extra": MakesAFolder()})
+    with pytest.raises(WorkflowError, match=r"code\.pth: .*never run"):
+        comfyui.run(trained("code.pth"))
+    assert not (tmp_path / "made").exists()

@@ -1,0 +1,148 @@
+"""A kernel that is wrong, does not compile, does not launch or runs out of memory is never silent."""
+
+import json
+import logging
+
+import pytest
+import torch
+from support import CARD, MAX_ERROR, normal
+
+from attention_patch import KernelError, attention, last_run
+from attention_patch.cli.main import main
+from attention_patch.kernels import dispatch, record, reference, selftest
+from attention_patch.kernels.cards import PV
+from attention_patch.kernels.cuda import variants
+from attention_patch.kernels.plan import Plan
+from attention_patch.kernels.testing import fp64
+
+
+@pytest.fixture
+def untested():
+    selftest.passed.clear()
+    variants.module.cache_clear()
+    yield
+    selftest.passed.clear()
+    variants.module.cache_clear()
+
+
+def test_a_fallback_is_exact_recorded_and_logged_once(caplog):
+    record._warn_once.cache_clear()
+    q, k, v = normal(1, 2, 100, 300, 64)
+    with caplog.at_level(logging.WARNING):
+        outputs = [attention(q, k, v, mode="sage2++") for _ in range(2)]
+    assert fp64.error(outputs[0], fp64.attention(q, k, v)) < 0.005
+    assert (last_run().requested, last_run().mode) == ("sage2++", "dense") and "CPU" in last_run().reason
+    assert len(caplog.records) == 1
+    with pytest.raises(KernelError, match="CPU"):
+        attention(q, k, v, mode="sage2++", strict=True)
+
+
+@pytest.mark.parametrize("error", [KernelError, torch.cuda.OutOfMemoryError])
+def test_the_fallback_keeps_the_mask(monkeypatch, error):
+    def fail(*_):
+        raise error("no memory left")
+
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "reference")
+    monkeypatch.setattr(reference, "attend", fail)
+    (q, k, v), mask = normal(1, 2, 100, 300, 64), torch.arange(300) < 100
+    assert (
+        fp64.error(attention(q, k, v, mode="sage2", mask=mask), fp64.attention(q, k[:, :, mask], v[:, :, mask])) < 0.005
+    )
+    assert "memory" in last_run().reason
+    with pytest.raises(error, match="no memory left"):
+        attention(q, k, v, mode="sage2", strict=True)
+
+
+FEATURES = [{}, {"skipped": "drop"}, {"skipped": "summarize"}, {"causal": True, "mask": True, "block_mask": True}]
+FEATURES += [{"skipped": "summarize", "regroup": True, "mask": True}, {"skipped": "drop", "regroup": True}]
+FEATURES += [{"skipped": "summarize", "block_size": (64, 64)}, {"block_mask": True, "block_size": (128, 64)}]
+FEATURES += [{"skipped": "drop", "block_size": (128, 64), "feature_map": name} for name in ("softmax", "relu")]
+
+
+@pytest.mark.parametrize("features", [*FEATURES, {"sequences": True}], ids=str)
+@pytest.mark.parametrize("width", [64, 128])
+def test_the_self_test_passes_right_kernels_with_room_and_fails_wrong_ones(kernel, features, width):
+    plan = Plan("sla" if "skipped" in features else kernel.mode, kernel.backend, kernel.pv)
+    trial = selftest.Trial(torch.empty(0, device=kernel.device).device, plan, torch.bfloat16, width, **features)
+    state = torch.get_rng_state()
+    assert selftest.error_of(trial, dispatch.run_kernel) < 0.7 * selftest.MAX_ERROR
+    assert torch.equal(state, torch.get_rng_state())
+    for spoil in (lambda out: out * torch.nan, lambda out: out.roll(1, 3), lambda out: out * 1.1):
+        with pytest.raises(KernelError, match="self-test"):
+            selftest.error_of(trial, lambda *given, spoil=spoil: (spoil(dispatch.run_kernel(*given)[0]), None))
+
+
+def edit_source(monkeypatch, name, old, new):
+    assert old in variants.sources()[name]
+    edited = variants.sources() | {name: variants.sources()[name].replace(old, new)}
+    monkeypatch.setattr(variants, "sources", lambda: edited)
+
+
+def miscompile(monkeypatch):
+    edit_source(monkeypatch, "hopper.cuh", b"operand(tile, HEAD_DIM, step)", b"operand(tile, HEAD_DIM, 0)")
+
+
+def break_the_source(monkeypatch):
+    edit_source(monkeypatch, "common.cuh", b"typedef", b"not C++")
+
+
+def break_the_launch(monkeypatch):
+    monkeypatch.setattr(variants.Attend, "threads", 4096)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("sabotage", "cause", "next_best"),
+    [(miscompile, "self-test", "mma"), (break_the_source, "NVRTC", "triton"), (break_the_launch, "cuLaunch", "triton")],
+)
+def test_a_broken_kernel_is_set_aside(sabotage, cause, next_best, monkeypatch, untested, caplog):
+    q, k, v = normal(1, 2, 300, 500, 64, device="cuda")
+    sabotage(monkeypatch)
+    assert fp64.error(attention(q, k, v, mode="sage2", strict=True), fp64.attention(q, k, v)) <= MAX_ERROR
+    assert last_run().backend == next_best and cause in last_run().reason and cause in caplog.text
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "wgmma")
+    with pytest.raises(KernelError, match=cause):
+        attention(q, k, v, mode="sage2", strict=True)
+    assert fp64.error(attention(q, k, v, mode="sage2"), fp64.attention(q, k, v)) < 0.005
+    assert last_run().mode == "dense" and cause in last_run().reason
+
+
+@pytest.mark.hopper
+def test_really_running_out_of_scratch_space(monkeypatch):
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "wgmma")
+    q, k, v = (torch.randn(1, 16, n, 128, device="cuda", dtype=torch.bfloat16) for n in (2048, 131072, 131072))
+    mask = torch.arange(131072, device="cuda") < 1000
+    attention(q, k, v, mode="sage2", mask=mask)
+    assert last_run().backend == "wgmma"
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + k.nbytes / 8
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        out = attention(q, k, v, mode="sage2", mask=mask)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "out of memory" in last_run().reason
+    assert fp64.error(out, fp64.attention(q, k[:, :, :1000], v[:, :, :1000])) < 0.005
+
+
+def test_doctor(capsys):
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    card = report["cards"][0]
+    assert (card["name"], card["family"], report["versions"]["torch"]) == (CARD.name, CARD.family, torch.__version__)
+    assert list(card["modes"]) == ["auto", "dense", "sage2", "sage2++", "int8", "sla"]
+    assert [test["result"] for test in card["self_tests"]] == ["passed"] * sum(
+        map(len, CARD.architecture.kernels.values())
+    )
+    assert main(["doctor"]) == 0
+    text = capsys.readouterr().out
+    assert CARD.name in text and all(f"{row['runs']} on {row['backend']}" in text for row in card["modes"].values())
+
+
+@pytest.mark.hopper
+def test_doctor_shows_a_kernel_that_fails(capsys, monkeypatch, untested):
+    miscompile(monkeypatch)
+    assert main(["doctor", "--json"]) == 1
+    card = json.loads(capsys.readouterr().out)["cards"][0]
+    assert {test["backend"] for test in card["self_tests"] if test["result"] == "failed"} == {"wgmma"}
+    assert card["modes"]["sla"]["backend"] == "mma" and PV.FP8.value in card["modes"]["sla"]["reason"]

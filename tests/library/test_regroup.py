@@ -1,0 +1,103 @@
+"""Regrouping is a permutation that gathers alike tokens, and sla on it is sla on the permuted tokens."""
+
+import random
+
+import pytest
+import torch
+
+from attention_patch.kernels import regroup
+from attention_patch.kernels.cuda import regroup as cuda_regroup
+from attention_patch.kernels.testing import fp64
+
+
+@pytest.fixture
+def orders(monkeypatch):
+    """The latest call's order of queries and of keys, and the queries that its summaries were fitted to."""
+    latest = []
+    for module in (regroup, cuda_regroup):
+
+        def spy(call, *arguments, group=module.group):
+            grouping = group(call, *arguments)
+            latest[:] = *grouping[:2], regroup.query_probes(call)[:, :, : regroup.SUMMARY_PROBES]
+            return grouping
+
+        monkeypatch.setattr(module, "group", spy)
+    return latest
+
+
+def mixed_kinds(kernel, tokens, kinds, head_dim, queries=None):
+    """Each query attends almost only to the keys of its own kind, which lie anywhere."""
+    q, k, v = kernel.normal(1, 2, queries or tokens, tokens, head_dim)
+    # The kinds lie on a grid with unequal sides, as features of different strengths would.
+    sides = torch.linalg.qr(torch.randn(head_dim, head_dim))[0][:4] * torch.tensor([[6.0], [4.5], [3.5], [2.7]])
+    of_keys = torch.randperm(tokens) % kinds
+    for x, its_kinds in ((q, torch.randperm(queries) % kinds if queries else of_keys), (k, of_keys)):
+        bits = its_kinds[:, None] >> torch.arange(4) & 1
+        x.mul_(0.3).add_(((2.0 * bits - 1) @ sides * (head_dim / 64) ** 0.25).to(x))
+    return q, k, v
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("queries", [None, 2048], ids=["one order", "two"])
+def test_it_finds_the_keys_that_top_k_alone_cannot(kernel, head_dim, queries):
+    q, k, v = mixed_kinds(kernel, 4096, 16, head_dim, queries)
+    exact = fp64.attention(q, k, v)
+    plain, regrouped = (kernel(q, k, v, "sla", sparsity=0.75, regroup=on) for on in (False, True))
+    assert fp64.error(regrouped, exact) < 0.06 < 0.4 < fp64.error(plain, exact)
+    assert torch.equal(regrouped, kernel(q, k, v, "sla", sparsity=0.75, regroup=True))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_calls_are_sla_on_a_permutation(kernel, orders, seed):
+    pick = random.Random(seed)
+    key_heads, queries, keys = pick.randint(1, 2), pick.randint(300, 1500), pick.randint(2000, 5000)
+    heads, queries = (key_heads, keys // 2) if seed % 2 else (key_heads * pick.choice([1, 3]), queries)
+    keys = queries if seed % 2 else keys
+    shape = pick.randint(1, 2), heads, queries, keys, pick.choice([40, 64, 128])
+    q, k, v = kernel.normal(*shape, key_heads=key_heads, dtype=pick.choice([torch.float16, torch.bfloat16]))
+    keep = pick.choice([[], [(0, 19)], [(130, 140), (keys - 100, keys)]])
+    blocks = {"keep": keep, "block_size": pick.choice([(128, 128), (128, 128), (128, 64), (64, 64)])}
+    skipped = pick.choice(["drop", "summarize"])
+    out = kernel(q, k, v, "sla", sparsity=0.7, skipped=skipped, regroup=True, **blocks)
+
+    for order in orders[:2]:
+        positions = torch.arange(order.shape[2], device=order.device)
+        assert (order.sort().values == positions).all() and (order != positions).any()
+        assert all((order == positions)[:, :, start:stop].all() for start, stop in keep)
+    q, k, v, out = map(fp64.rows_in_order, (q, k, v, out), (orders[0], orders[1], orders[1], orders[0]))
+    kernel.assert_close(out, fp64.sparse_attention(q, k, v, 0.7, skipped, probes=orders[2], **blocks), skipped)
+
+
+@pytest.mark.parametrize("scale", [0.125, -0.125])
+def test_summaries_are_exact_where_the_queries_agree(kernel, scale):
+    """Plain means lose most of a skipped block's weight here."""
+    q, k, v = kernel.normal(1, 2, 2000, 2000, 64)
+    q[:], v = 1.5 * q[:, :, :1], v + k
+    mask = torch.randn(2000).to(q).masked_fill(torch.arange(2000, device=q.device) % 7 == 0, -torch.inf)
+    exact, options = fp64.attention(q, k, v, scale, mask), {"sparsity": 0.9, "scale": scale, "mask": mask}
+    assert fp64.error(kernel(q, k, v, "sla", **options), exact) > 0.3
+    assert fp64.error(kernel(q, k, v, "sla", regroup=True, **options), exact) < 0.05
+
+
+def test_the_lse_follows_its_row(kernel):
+    q, k, v = mixed_kinds(kernel, 2048, 16, 64)
+    q *= torch.rand(2048, 1).to(q) / 4 + 1
+    _, lse = kernel(q, k, v, "sla", sparsity=0.5, regroup=True, return_lse=True)
+    torch.testing.assert_close(lse.double(), fp64.lse(q, k), atol=0.1, rtol=0)
+
+
+def test_hidden_keys_change_nothing(kernel):
+    q, k, v = mixed_kinds(kernel, 2048, 16, 64)
+    mask = (torch.arange(2048) % 5 > 0).to(q.device)
+    out = kernel(q, k, v, "sla", sparsity=0.5, regroup=True, mask=mask)
+    assert fp64.error(out, fp64.attention(q, k[:, :, mask], v[:, :, mask])) < 0.1
+    k[:, :, ~mask], v[:, :, ~mask] = torch.nan, 1000
+    assert torch.equal(out, kernel(q, k, v, "sla", sparsity=0.5, regroup=True, mask=mask))
+
+
+@pytest.mark.parametrize("fill", [0, 3e4, torch.inf, torch.nan])
+def test_tokens_that_cannot_be_told_apart_are_still_each_taken_once(kernel, orders, fill):
+    q, k, v = kernel.normal(1, 1, 700, 3000, 64)
+    out = kernel(q.fill_(fill), k.fill_(fill), v, "sla", regroup=True)
+    assert all((order.sort().values == torch.arange(order.shape[2], device=q.device)).all() for order in orders[:2])
+    assert out.isfinite().all() == q.isfinite().all()

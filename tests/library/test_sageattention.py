@@ -1,0 +1,80 @@
+"""The drop-ins for the `sageattention` package."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from support import MAX_ERROR, normal
+
+import attention_patch
+from attention_patch import last_run
+from attention_patch.kernels.testing import fp64
+
+COMMON = "q k v tensor_layout is_causal"
+PARAMETERS = {
+    "sageattn": f"{COMMON} sm_scale return_lse attn_mask",
+    "sageattn_varlen": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k is_causal sm_scale smooth_k",
+    "sageattn_qk_int8_pv_fp16_triton": "q k v tensor_layout quantization_backend is_causal attn_mask sm_scale smooth_k"
+    " return_lse",
+    "sageattn_qk_int8_pv_fp16_cuda": f"{COMMON} qk_quant_gran sm_scale pv_accum_dtype smooth_k smooth_v return_lse",
+    "sageattn_qk_int8_pv_fp8_cuda": f"{COMMON} qk_quant_gran sm_scale pv_accum_dtype smooth_k smooth_v return_lse",
+    "sageattn_qk_int8_pv_fp8_cuda_sm90": f"{COMMON} qk_quant_gran sm_scale pv_accum_dtype smooth_k return_lse",
+}
+
+
+@pytest.fixture(params=["reference", pytest.param("wgmma", marks=pytest.mark.hopper)])
+def backend(request, monkeypatch):
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", request.param)
+    return request.param, "cpu" if request.param == "reference" else "cuda"
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameters_are_in_its_order(name):
+    assert list(inspect.signature(getattr(attention_patch, name)).parameters) == [*PARAMETERS[name].split(), "kwargs"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "mode"),
+    [
+        ("sageattn", {"smooth_k": False}, "sage2"),
+        ("sageattn_qk_int8_pv_fp16_triton", {}, "int8"),
+        ("sageattn_qk_int8_pv_fp16_cuda", {"pv_accum_dtype": "fp16+fp32"}, "int8"),
+        ("sageattn_qk_int8_pv_fp8_cuda", {}, "sage2++"),
+        ("sageattn_qk_int8_pv_fp8_cuda", {"pv_accum_dtype": "fp32+fp32"}, "sage2"),
+        ("sageattn_qk_int8_pv_fp8_cuda_sm90", {}, "sage2"),
+        ("sageattn_qk_int8_pv_fp8_cuda_sm90", {"pv_accum_dtype": "fp32+fp16"}, "sage2++"),
+    ],
+)
+def test_every_argument_that_changes_the_formula(backend, name, options, mode):
+    inputs, mask = normal(1, 2, 300, 300, 64, device=backend[1]), torch.arange(300, device=backend[1]) % 3 == 0
+    formula = {"tensor_layout": "NHD", "is_causal": True, "sm_scale": 0.05, "attn_mask": mask, "return_lse": True}
+    out, lse = getattr(attention_patch, name)(*(x.transpose(1, 2) for x in inputs), **formula, **options)
+    bias = mask.expand(300, -1).tril().double().log()
+    assert last_run().kernel == f"{mode} on {backend[0]}" and lse.shape == (1, 2, 300)
+    assert fp64.error(out.transpose(1, 2), fp64.attention(*inputs, 0.05, bias)) <= MAX_ERROR
+
+
+def test_varlen(backend):
+    q, k, v = normal(2, 2, 150, 250, 64, device=backend[1])
+    starts = [torch.tensor([0, n, 2 * n], dtype=torch.int32, device=q.device) for n in (150, 250)]
+    out = attention_patch.sageattn_varlen(*(x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)), *starts, 150, 250)
+    assert last_run().backend == backend[0]
+    assert fp64.error(out.view(2, 150, 2, 64).transpose(1, 2), fp64.attention(q, k, v)) <= MAX_ERROR
+
+
+@pytest.mark.parametrize("bad", [{"pv_accum_dtype": "fp4"}, {"tensor_layout": "BSHD"}, {"dropout_p": 0.1}])
+def test_bad_options_are_named(bad):
+    with pytest.raises(ValueError, match=f"^{next(iter(bad))} "):
+        attention_patch.sageattn_qk_int8_pv_fp8_cuda(*normal(1, 1, 4, 4, 64), **bad)
+
+
+def test_one_call_makes_the_import_ours():
+    with mock.patch.dict(sys.modules):
+        attention_patch.replace_sageattention()
+        assert importlib.util.find_spec("sageattention")
+        for module in map(importlib.import_module, ("sageattention", "sageattention.core")):
+            assert all(getattr(module, name) is getattr(attention_patch, name) for name in PARAMETERS)
