@@ -9,17 +9,22 @@ from typing import Any
 
 import torch
 
-from ..kernels import selftest
-from ..kernels.call import MODES
-from ..kernels.cards import ARITHMETIC, card_of
-from ..kernels.cuda import cache
-from ..kernels.dispatch import run_kernel
+from ..kernels.backends import BACKENDS, EXACT
+from ..kernels.backends.cuda.jit import cache
+from ..kernels.call.spec import MODES
+from ..kernels.cards import ARITHMETIC, PV, card_of
+from ..kernels.dispatch import disable_kernel
 from ..kernels.errors import KernelError
-from ..kernels.forecast import TYPICAL_SHAPE, forecast
-from ..kernels.machine import forced_backend, machine_of, nvrtc_version, set_aside, triton_version
-from ..kernels.plan import Plan, obstacle
+from ..kernels.planner.machine import forced_backend, machine_of, nvrtc_version, triton_version
+from ..kernels.planner.plan import TYPICAL_SHAPE, Refusal, plan_typical_call, unavailable_reason
+from ..kernels.selftest import Features, SelfTestCase
 
 FORMAT_VERSION = 1
+TESTED_FEATURES = (
+    Features(),
+    Features(skipped="summarize"),
+    Features(skipped="summarize", regroup=True, one_order=True),
+)
 
 
 def print_report(as_json: bool) -> int:
@@ -66,9 +71,9 @@ def _card(device: torch.device) -> dict[str, Any]:
     card = card_of(device)
     # First, so that the modes reflect any kernel that fails.
     self_tests = [
-        _self_test(device, Plan(mode, backend, pv))
+        _self_test(device, backend, pv)
         for backend, kernels in card.architecture.kernels.items()
-        for mode, options in ARITHMETIC.items()
+        for options in ARITHMETIC.values()
         for pv in options
         if pv in kernels
     ]
@@ -77,29 +82,28 @@ def _card(device: torch.device) -> dict[str, Any]:
     return facts | {"modes": modes, "self_tests": self_tests}
 
 
-def _self_test(device: torch.device, kernel: Plan) -> dict[str, Any]:
-    assert kernel.backend and kernel.pv
-    facts = {"backend": kernel.backend, "pv": kernel.pv.value, "error": None}
-    if reason := obstacle(machine_of(device), kernel.backend, kernel.pv):
+def _self_test(device: torch.device, backend: str, pv: PV) -> dict[str, Any]:
+    facts = {"backend": backend, "pv": pv.value, "error": None}
+    if reason := unavailable_reason(machine_of(device), BACKENDS[backend], pv):
         return facts | {"result": "unavailable", "reason": reason}
-    dense = selftest.Trial(device, kernel, torch.bfloat16, 128)
-    sparse = selftest.Trial(device, Plan("sla", kernel.backend, kernel.pv), torch.bfloat16, 128, "summarize")
     try:
-        error = max(selftest.error_of(trial, run_kernel) for trial in (dense, sparse))
+        cases = (SelfTestCase(device, backend, pv, torch.bfloat16, 128, features) for features in TESTED_FEATURES)
+        error = max(case.error() for case in cases)
     except KernelError as failure:
-        set_aside(device, kernel.backend, kernel.pv, str(failure))
+        disable_kernel(device, backend, pv, str(failure))
         return facts | {"result": "failed", "reason": str(failure)}
     return facts | {"result": "passed", "error": round(error, 4), "reason": None}
 
 
 def _mode(device: torch.device, mode: str) -> dict[str, Any]:
-    chosen = forecast(device, mode)
-    runs = chosen if isinstance(chosen, Plan) else Plan("dense", reason=chosen.reason)
+    chosen = plan_typical_call(mode, machine_of(device))
+    if isinstance(chosen, Refusal):
+        return {"runs": "dense", "backend": EXACT.name, "pv": None, "reason": chosen.reason}
     return {
-        "runs": runs.mode,
-        "backend": runs.backend or "torch",
-        "pv": runs.pv and runs.pv.value,
-        "reason": runs.reason,
+        "runs": chosen.mode,
+        "backend": chosen.backend,
+        "pv": chosen.pv and chosen.pv.value,
+        "reason": chosen.reason,
     }
 
 

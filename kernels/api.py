@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import compiled, shortcuts
-from .describe import describe, describe_varlen
-from .dispatch import dispatch
+from . import custom_ops, dispatch
+from .call.validate import Options, validate, validate_varlen
 
 
 def attention(
@@ -41,37 +40,11 @@ def attention(
     Where the mode has no kernel, or would be no faster, exact attention runs and `last_run()` says why.
     With `strict`, the mode's kernel runs or KernelError names the cause.
     """
-    is_compiling, key = torch.compiler.is_compiling(), None
-    if not is_compiling and mask is None and block_mask is None and not return_lse and type(keep) is tuple and not keep:
-        sizes = block_size if type(block_size) is tuple else (block_size,)
-        key = shortcuts.signature(q, k, v, mode, layout, scale, causal, sparsity, skipped, regroup, strict, *sizes)
-        if key and layout == "NHD" and q.ndim == k.ndim == v.ndim == 4:
-            if (out := shortcuts.take(key, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))) is not None:
-                return out.transpose(1, 2)
-        elif key and (out := shortcuts.take(key, q, k, v)) is not None:
-            return out
-
-    options: dict[str, Any] = {
-        "mode": mode,
-        "layout": layout,
-        "scale": scale,
-        "causal": causal,
-        "mask": mask,
-        "block_mask": block_mask,
-        "block_size": block_size,
-        "sparsity": sparsity,
-        "skipped": skipped,
-        "regroup": regroup,
-        "keep": keep,
-        "return_lse": return_lse,
-        "strict": strict,
-    }
-    if is_compiling:
-        out, lse = compiled.attention(q, k, v, **options)
+    options = Options(mode, layout, scale, causal, sparsity, skipped, regroup, return_lse, strict, block_size, keep)
+    if torch.compiler.is_compiling():
+        out, lse = custom_ops.attention(q, k, v, options, mask, block_mask)
     else:
-        out, lse, run = dispatch(call := describe(q, k, v, **options))
-        if key:
-            shortcuts.learn(key, call, out, run)
+        out, lse, _ = dispatch.run(*validate(q, k, v, options, mask, block_mask))
     out = out.transpose(1, 2) if layout == "NHD" else out
     return (out, lse) if return_lse else out
 
@@ -93,16 +66,10 @@ def attention_varlen(
 
     Sequence i has the tokens from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. `lse` is (heads, total tokens).
     """
-    options: dict[str, Any] = {
-        "mode": mode,
-        "scale": scale,
-        "causal": causal,
-        "return_lse": return_lse,
-        "strict": strict,
-    }
+    options = Options(mode, scale=scale, causal=causal, return_lse=return_lse, strict=strict)
     if torch.compiler.is_compiling():
-        out, lse = compiled.attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+        out, lse = custom_ops.attention_varlen((q, k, v, cu_seqlens_q, cu_seqlens_k), options)
     else:
-        out, lse, _ = dispatch(describe_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options))
+        out, lse, _ = dispatch.run(*validate_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, options))
     out = out[0].transpose(0, 1)
     return (out, lse[0]) if return_lse and lse is not None else out

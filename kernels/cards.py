@@ -10,7 +10,7 @@ import torch
 
 
 class PV(enum.Enum):
-    """How weights times values is computed. Queries times keys is always INT8. In the order of csrc/tile.cuh."""
+    """How weights times values is computed. Queries times keys is always INT8."""
 
     FP8 = "FP8"
     FP8_HALF = "FP8 with an fp16 accumulator"

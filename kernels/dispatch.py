@@ -1,21 +1,28 @@
-"""Takes a checked call to its back end: plan, self-test, run, and plan again if the kernel fails."""
+"""The one way from a checked call to a launch: plan, build (cached), prepare, attend; and again if the kernel fails."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import NamedTuple
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from . import blockwise, exact, reference, regroup, selftest, trainable
-from .call import Call
-from .cuda import launch
+from . import selftest
+from .backends import BACKENDS, TRAINED
+from .backends.base import Executable, Pending, Plan, Prepared
+from .call.spec import CallSpec, Inputs
+from .cards import PV, card_of
 from .errors import KernelError
-from .machine import machine_of, set_aside
-from .operands import in_16_byte_chunks, mask_shift
-from .plan import Plan, Refusal, plan
+from .planner.machine import BACKEND_VARIABLE, disabled_kernels, machine_of
+from .planner.plan import Refusal, plan, plan_unquantised
 from .record import Run, record
+
+MAX_CACHED_KERNELS = 512
+T = TypeVar("T")
 
 
 class Result(NamedTuple):
@@ -25,98 +32,120 @@ class Result(NamedTuple):
     run: Run
 
 
-class Deferred(NamedTuple):
-    """A call that has all its scratch space and is done with K and V. Only its output is still to be allocated."""
+class Kernel:
+    """A spec's plan, with the executable that carries it out."""
 
-    staged: launch.Staged
-    run: Run
+    def __init__(self, spec: CallSpec, chosen: Plan) -> None:
+        self.spec, self.plan = spec, chosen
+        self._executable: Executable | None = None
+        self._runs: dict[str, Run] = {}
 
-    def finish(self) -> Tensor:
-        return self.staged.attend()
+    def prepare(self, inputs: Inputs) -> PreparedCall:
+        return PreparedCall(self, (self._executable or self._build()).prepare(inputs))
+
+    def run(self, inputs: Inputs) -> Result:
+        return self.attend((self._executable or self._build()).prepare(inputs))
+
+    def attend(self, prepared: Prepared) -> Result:
+        out, lse, backend = prepared.attend()
+        if backend not in self._runs:
+            chosen = self.plan
+            self._runs[backend] = Run(self.spec.mode, chosen.mode, backend, chosen.reason, chosen.layout.exact_share)
+        return Result(out, lse, self._runs[backend])
+
+    def _build(self) -> Executable:
+        executable = BACKENDS[self.plan.backend].build(self.spec, self.plan)
+        if selftest.check_once(self.spec, self.plan, executable):
+            self._executable = executable
+        return executable
 
 
-def dispatch(call: Call) -> Result:
+class PreparedCall(NamedTuple):
+    """A call that has all its scratch space. On the CUDA kernels, it no longer refers to K and V."""
+
+    kernel: Kernel
+    prepared: Prepared
+
+    def attend(self) -> Result:
+        return self.kernel.attend(self.prepared)
+
+
+def run(spec: CallSpec, inputs: Inputs) -> Result:
     """Falls back on exact attention, and records what ran."""
-    result = attempt(call)
-    if isinstance(result, Refusal):
-        result = execute(call, Plan("dense", reason=result.reason))
-    assert isinstance(result, Result)
+    result = _first_that_works(spec, inputs, Kernel.run, may_refuse=False)
+    assert not isinstance(result, Refusal)
     record(result.run)
     return result
 
 
-def attempt(call: Call, defer: bool = False) -> Result | Deferred | Refusal:
-    """A refusal leaves the choice of fallback to the caller. No other attention has a trained linear branch."""
-    result = _attempt_kernels(call, defer)
-    return execute_unquantised(call, result.reason) if call.linear and isinstance(result, Refusal) else result
+def attempt(spec: CallSpec, inputs: Inputs) -> Result | Refusal:
+    """Leaves the fallback to the caller, unless the call has a trained linear branch, which no other attention has."""
+    return _first_that_works(spec, inputs, Kernel.run, may_refuse=not spec.feature_map)
 
 
-def _attempt_kernels(call: Call, defer: bool) -> Result | Deferred | Refusal:
-    while isinstance(chosen := plan(call, machine_of(call.q.device)), Plan):
-        if chosen.backend is None or chosen.pv is None:
-            return execute(call, chosen)
-        try:
-            selftest.check_once(call, chosen, run_kernel)
-            as_given = call.q.element_size() == 2 and call.q.shape[3] % 8 == 0 and not call.return_lse
-            if defer and as_given and chosen.backend in launch.BACKENDS:
-                packable = in_16_byte_chunks(_as_planned(call, chosen))
-                staged = launch.Launcher(packable, chosen.backend, chosen.pv).stage(packable)
-                return Deferred(staged, _run_of(call, chosen, chosen.backend))
-            return execute(call, chosen)
-        except KernelError as error:
-            set_aside(call.q.device, chosen.backend, chosen.pv, str(error))
-        except torch.cuda.OutOfMemoryError:
-            if call.insists:
-                raise
-            return Refusal("out of memory for the kernel's scratch space")
-    if call.insists:
-        raise KernelError(f"mode {call.mode} cannot run with strict on: {chosen.reason}")
-    return chosen
+def prepare(spec: CallSpec, inputs: Inputs) -> PreparedCall | Refusal:
+    """As `attempt`, but on the CUDA kernels it stops before the output is allocated."""
+    return _first_that_works(spec, inputs, _prepare_or_finish, may_refuse=not spec.feature_map)
 
 
-def execute(call: Call, chosen: Plan) -> Result:
-    backend = chosen.backend
-    if backend is None:
-        out, lse, backend = exact.attend(call)
-    elif chosen.pv is None:
-        out, lse = blockwise.attend(call)
-    else:
-        out, lse = run_kernel(call, chosen)
-    return Result(out, lse, _run_of(call, chosen, backend))
+def resolve(spec: CallSpec, refused: str | None = None) -> Kernel | Refusal:
+    """`refused` says why no quantised kernel can serve this call, and asks for the fallback."""
+    return _resolve(spec, refused, os.environ.get(BACKEND_VARIABLE))
 
 
-def _run_of(call: Call, chosen: Plan, backend: str) -> Run:
-    return Run(call.mode, chosen.mode, backend, chosen.reason, call.exact_share if chosen.mode == "sla" else 1.0)
+@functools.lru_cache(MAX_CACHED_KERNELS)
+def _resolve(spec: CallSpec, refused: str | None, _forced_backend: str | None) -> Kernel | Refusal:
+    machine = machine_of(spec.device)
+    chosen = plan_unquantised(spec, machine, refused) if refused else plan(spec, machine)
+    return chosen if isinstance(chosen, Refusal) else Kernel(spec, chosen)
 
 
-def _as_planned(call: Call, chosen: Plan) -> Call:
-    return replace(call, mode=chosen.mode) if call.mode == "sla" and chosen.mode != "sla" else call
+def forget_kernels() -> None:
+    """Every spec is then planned and built again."""
+    _resolve.cache_clear()
 
 
-def execute_unquantised(call: Call, why: str) -> Result:
-    """For a call with a linear branch."""
-    out, backend, reason = trainable.attend(call)
-    why = "; ".join(dict.fromkeys(filter(None, (why, reason))))
-    return Result(out, None, Run(call.mode, "sla", backend, why, call.exact_share))
+def disable_kernel(device: torch.device, backend: str, pv: PV | None, cause: str) -> None:
+    """For the life of the process, or every call of every step would compile and fail again."""
+    subject = f"the {backend} {pv.value} kernel was" if pv else f"the {backend} kernels were"
+    reason = f"{subject} set aside: {cause}"
+    disabled_kernels[device][backend, pv] = reason
+    forget_kernels()
+    logging.getLogger("attention_patch").warning("On %s, %s", card_of(device).name, reason)
 
 
-def run_kernel(call: Call, chosen: Plan) -> tuple[Tensor, Tensor | None]:
-    assert chosen.backend and chosen.pv
-    call = _as_planned(call, chosen)
-    if chosen.backend in launch.BACKENDS:
-        out, lse = launch.attend(in_16_byte_chunks(call), chosen.backend, chosen.pv)
-    elif call.regroups:
-        return regroup.attend(call, lambda reordered: run_kernel(reordered, chosen))
-    elif chosen.backend == "reference":
-        out, lse = reference.attend(call, chosen.pv)
-    else:
-        from .triton import launch as triton_launch
+def _prepare_or_finish(kernel: Kernel, inputs: Inputs) -> PreparedCall:
+    """A pending call holds K and V until it is done, so it runs now, while a failure can still fall back."""
+    call = kernel.prepare(inputs)
+    if not isinstance(call.prepared, Pending):
+        return call
+    output = call.prepared.attend()
+    return PreparedCall(kernel, call.prepared._replace(function=lambda _: output))
 
-        out, lse = triton_launch.attend(in_16_byte_chunks(call))
-    if (out.dtype, out.shape) != (call.q.dtype, call.q.shape):
-        out = call.new_output().copy_(out[..., : call.q.shape[3]])
-    if call.linear and chosen.backend not in launch.BACKENDS:
-        out += call.linear.attend(call.q, call.k, call.v)
-    if lse is not None and call.mask is not None and call.mask.is_floating_point():
-        lse += mask_shift(call.mask)
-    return out, lse
+
+def _first_that_works(
+    spec: CallSpec, inputs: Inputs, step: Callable[[Kernel, Inputs], T], may_refuse: bool
+) -> T | Refusal:
+    kernel, refused = resolve(spec), None
+    while True:
+        if isinstance(kernel, Refusal):
+            if spec.requires_named_kernel:
+                raise KernelError(f"mode {spec.mode} cannot run with strict on: {kernel.reason}")
+            if may_refuse:
+                return kernel
+            refused = kernel.reason
+        else:
+            try:
+                return step(kernel, inputs)
+            except KernelError as error:
+                if kernel.plan.mode == "dense" or kernel.plan.backend == TRAINED[-1].name:
+                    # Nothing comes after plain torch.
+                    raise
+                disable_kernel(spec.device, kernel.plan.backend, kernel.plan.pv, str(error))
+            except torch.cuda.OutOfMemoryError:
+                # Memory may be free again at the next call, so this is not remembered.
+                if spec.requires_named_kernel or kernel.plan.pv is None:
+                    raise
+                kernel = Refusal("out of memory for the kernel's scratch space")
+                continue
+        kernel = resolve(spec, refused)

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import trainable
-from .call import SPARSE_BLOCK_SIZES, Call
-from .describe import check_choice, describe_trained
-from .dispatch import dispatch
-from .linear import FEATURE_MAPS, LinearBranch
-from .record import Run, record
+from . import dispatch
+from .call.blocks import SPARSE_BLOCK_SIZES
+from .call.linear_branch import FEATURE_MAPS, LinearBranch
+from .call.validate import Options, check_choice, validate_trained
 
 
 class SparseLinearAttention(nn.Module):
@@ -60,17 +58,15 @@ class SparseLinearAttention(nn.Module):
         """Takes (batch, heads, tokens, head_dim). `return_sparsity` adds the share of key blocks that was *kept*."""
         self._check_blocks()
         branch = LinearBranch(self.proj_l.weight, self.proj_l.bias, self.feature_map)
-        call = describe_trained(q, k, v, branch, 1 - self.topk, (self.BLKQ, self.BLKK))
-        out = self._attend(call)
-        return (out, call.exact_share) if return_sparsity else out
+        options = Options(sparsity=1 - self.topk, block_size=(self.BLKQ, self.BLKK))
+        result = self._attend(q, k, v, branch, options)
+        return (result.out, result.run.exact_share) if return_sparsity else result.out
 
     def extra_repr(self) -> str:
         return f"topk={self.topk}, feature_map={self.feature_map!r}, BLKQ={self.BLKQ}, BLKK={self.BLKK}"
 
-    def _attend(self, call: Call) -> Tensor:
-        out, backend, reason = trainable.attend(call, self.dtype)
-        record(Run("sla", "sla", backend, reason, call.exact_share))
-        return out
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, branch: LinearBranch, options: Options) -> dispatch.Result:
+        return dispatch.run(*validate_trained(q, k, v, branch, options._replace(unquantised=self.dtype)))
 
     def _check_blocks(self) -> None:
         """At each call too, because training scripts change these as they go."""
@@ -96,7 +92,8 @@ class SageSparseLinearAttention(SparseLinearAttention):
     ) -> None:
         super().__init__(head_dim, topk, feature_map, BLKQ, BLKK, use_bf16, tie_feature_map_qk)
 
-    def _attend(self, call: Call) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, branch: LinearBranch, options: Options) -> dispatch.Result:
+        spec, inputs = validate_trained(q, k, v, branch, options)
         # proj_l alone asks for no gradients, or every call outside no_grad() would.
-        with torch.set_grad_enabled(call.needs_gradients):
-            return dispatch(call).out
+        with torch.set_grad_enabled(spec.needs_gradients):
+            return dispatch.run(spec, inputs)

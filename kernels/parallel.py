@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from .api import attention
-from .describe import describe
+from .call.validate import Options, validate
 
 
 def attention_sequence_parallel(
@@ -53,16 +53,16 @@ def _agree_on_shapes(
     """Every rank's shapes of K and V. One rank's bad input raises on all of them, or the others would wait for ever."""
     own: Any
     try:
-        call = describe(q, k, v, **options)
-        if call.mode == "sla":
+        spec, _ = validate(q, k, v, Options(**options))
+        if spec.mode == "sla":
             raise ValueError("mode sla cannot choose its blocks across ranks")
-        if call.needs_gradients:
+        if spec.needs_gradients:
             raise ValueError("q, k and v must not need gradients, which would not cross between ranks")
-        if causal and call.q.shape[2] != call.k.shape[2]:
+        if causal and spec.q.shape[2] != spec.k.shape[2]:
             raise ValueError("causal needs as many queries as keys on every rank")
         own = (
             [k.shape, v.shape],
-            (*call.k.shape[:2], call.k.shape[3], call.v.shape[3], k.dtype, v.dtype, options["layout"]),
+            (*spec.k.shape[:2], spec.k.shape[3], spec.v.shape[3], k.dtype, v.dtype, options["layout"]),
         )
     except (TypeError, ValueError) as error:
         own = str(error)

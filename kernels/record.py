@@ -35,12 +35,8 @@ def last_run() -> Run | None:
     return getattr(_latest, "run", None)
 
 
-def remember(run: Run) -> None:
-    _latest.run = run
-
-
 def record(run: Run) -> None:
-    remember(run)
+    _latest.run = run
     if run.reason and run.requested != "auto":
         _warn_once(run)
 

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from .api import attention, attention_varlen
-from .describe import check_choice
+from .call.validate import check_choice
 
 __all__ = [
     "sageattn",

@@ -1,131 +1,182 @@
-"""Checks each kernel against exact attention the first time that it is used on a card.
+"""Checks each kernel against plain torch the first time that it is used on a card.
 
 Most cards have never run these kernels before a user's does, and a wrong one would give a plausible video.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from . import blockwise
-from .blocks import ceil_div
-from .call import TILE, Call, Sequences
+from .backends import BACKENDS
+from .backends.base import Executable, Plan
+from .backends.eager import chunked, topk
+from .backends.eager.regroup import has_one_order
+from .call.blocks import TILE, BlockLayout, ceil_div
+from .call.linear_branch import LinearBranch
+from .call.spec import CallSpec, Inputs, Sequences
+from .call.validate import Options, validate
+from .cards import PV
 from .errors import KernelError
-from .linear import LinearBranch
-from .plan import Plan
 
 MAX_ERROR = 0.07
 """Twice what the least exact kernel gives here."""
+MAX_TRAINING_ERROR = 0.05
 QUERIES, KEYS = 333, 750
+REGROUPED_TOKENS = 18 * TILE
+"""Enough for the kernel that splits long runs, which every real video uses."""
 
 
 @dataclass(frozen=True)
-class Trial:
-    """All that decides which compiled code a call runs."""
+class Features:
+    """What a call asks of its programs at run time. Each is a branch of its own, so each is tested."""
 
-    device: torch.device
-    plan: Plan
-    dtype: torch.dtype
-    width: int
     skipped: str | None = None
+    """Set for a sparse call."""
+    block_size: tuple[int, int] = (TILE, TILE)
+    regroup: bool = False
+    one_order: bool = False
+    feature_map: str | None = None
     causal: bool = False
     mask: bool = False
     block_mask: bool = False
     sequences: bool = False
-    block_size: tuple[int, int] = (TILE, TILE)
-    regroup: bool = False
-    feature_map: str | None = None
+
+    @classmethod
+    def of(cls, spec: CallSpec, layout: BlockLayout) -> Features:
+        return cls(
+            skipped=spec.skipped if layout.is_sparse else None,
+            block_size=(layout.route_queries, layout.tile_keys),
+            regroup=layout.regroups,
+            one_order=layout.regroups and has_one_order(spec, layout),
+            feature_map=spec.feature_map,
+            causal=spec.causal,
+            mask=spec.mask is not None,
+            block_mask=spec.block_mask is not None,
+            sequences=spec.sequences is not None,
+        )
 
 
-Kernel = Callable[[Call, Plan], tuple[Tensor, Tensor | None]]
-passed: dict[Trial, float] = {}
+passed: defaultdict[tuple[torch.device, Features], set[Hashable]] = defaultdict(set)
+"""The programs that have been tested."""
 
 
-def check_once(call: Call, chosen: Plan, kernel: Kernel) -> None:
-    """Raises KernelError if the kernel is wrong."""
-    routed = chosen.mode == "sla" or call.block_mask is not None
-    trial = Trial(
-        call.q.device,
-        replace(chosen, reason=None),
-        call.q.dtype,
-        call.width,
-        call.skipped if chosen.mode == "sla" else None,
-        call.causal,
-        call.mask is not None,
-        call.block_mask is not None,
-        call.sequences is not None,
-        (call.route_queries, call.tile_keys) if routed else (TILE, TILE),
-        chosen.mode == "sla" and call.regroup,
-        call.linear.feature_map if call.linear else None,
-    )
-    # Reading the result would break a graph's capture, so the test then waits for a later call.
-    if trial not in passed and chosen.backend != "reference" and not torch.cuda.is_current_stream_capturing():
-        passed[trial] = error_of(trial, kernel)
+def check_once(spec: CallSpec, plan: Plan, executable: Executable) -> bool:
+    """Raises KernelError if the kernel is wrong. Returns False if the test must wait for a later call."""
+    features = Features.of(spec, plan.layout)
+    if executable.programs <= passed[spec.device, features]:
+        return True
+    # Reading the result would break a graph's capture.
+    if spec.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return False
+    head_dim = spec.padded_head_dim if plan.pv else spec.q.shape[3]
+    case = SelfTestCase(spec.device, plan.backend, plan.pv, spec.unquantised or spec.q.dtype, head_dim, features)
+    case.error()
+    passed[spec.device, features] |= case.executable.programs
+    return True
 
 
-def error_of(trial: Trial, kernel: Kernel) -> float:
-    call = _example(trial)
-    out, _ = kernel(call, trial.plan)
-    exact = blockwise.attend(replace(call, mode="dense"))[0].float()
-    if call.linear:
-        exact += call.linear.attend(call.q, call.k, call.v)
-    error = float((out.float() - exact).norm() / exact.norm())
-    if not error <= MAX_ERROR:
-        raise KernelError(f"it failed its self-test, with an error of {error:.3f} against exact attention")
-    return error
+class SelfTestCase:
+    """A small call with these features, and the executable that serves it."""
+
+    def __init__(
+        self, device: torch.device, backend: str, pv: PV | None, dtype: torch.dtype, head_dim: int, features: Features
+    ) -> None:
+        # The caller may be in inference mode, whose tensors could not have gradients.
+        with torch.inference_mode(False):
+            self.spec, self.inputs = _example(device, dtype, head_dim, features)
+        self.plan = Plan(self.spec.mode, backend, pv, layout=BlockLayout.requested(self.spec))
+        self.executable = BACKENDS[backend].build(self.spec, self.plan)
+
+    def run(self, inputs: Inputs) -> Tensor:
+        return self.executable.prepare(inputs).attend().out
+
+    def error(self) -> float:
+        """Raises KernelError if it is too large."""
+        if self.plan.pv is None:
+            error = self._training_error()
+            if not error <= MAX_TRAINING_ERROR:
+                raise KernelError(f"they failed their self-test, with an error of {error:.3f}")
+            return error
+        exact = chunked.attend(self.spec, self.inputs).out.float()
+        if self.inputs.linear:
+            exact += self.inputs.linear.attend(*self.inputs[:3])
+        error = float(_relative_error(self.run(self.inputs), exact))
+        if not error <= MAX_ERROR:
+            raise KernelError(f"it failed its self-test, with an error of {error:.3f} against exact attention")
+        return error
+
+    def _training_error(self) -> float:
+        """The largest, over the output and every gradient."""
+        inputs = self.inputs
+        assert inputs.linear
+        # The caller's modes and checkpoint hooks must not reach the test.
+        unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+        with torch.inference_mode(False), torch.enable_grad(), unhooked:
+            gradient = inputs.q.roll(1, 2)
+            leaves = [x.requires_grad_() for x in (*inputs[:3], inputs.linear.weight, inputs.linear.bias)]
+            outputs = self.run(inputs), topk.attend_trained(self.spec, self.plan.layout, inputs).out
+            got, exact = ((out.detach(), *torch.autograd.grad(out, leaves, gradient)) for out in outputs)
+            return float(torch.stack(list(map(_relative_error, got, exact))).max())
 
 
-def _example(trial: Trial) -> Call:
+def _relative_error(out: Tensor, exact: Tensor) -> Tensor:
+    return (out.float() - exact.float()).norm() / exact.float().norm()
+
+
+def _example(device: torch.device, dtype: torch.dtype, head_dim: int, features: Features) -> tuple[CallSpec, Inputs]:
     # Its own generator, so that the caller's seeds give the same video with and without the test.
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    q, k, v = (normal(1, 2, tokens, trial.width) for tokens in (QUERIES, KEYS, KEYS))
-    if trial.skipped:
+    tensors = _regroupable(normal, head_dim, features) if features.regroup else _routable(normal, head_dim, features)
+    q, k, v = (x.to(device, dtype) for x in tensors)
+    blocks = map(ceil_div, (QUERIES, KEYS), features.block_size)
+    mask = (normal(1, 1, 1, k.shape[2]) > 0).to(device) if features.mask else None
+    block_mask = (normal(1, 2, *blocks) > -0.5).to(device) if features.block_mask else None
+    options = Options(
+        mode="sla" if features.skipped else "auto",
+        causal=features.causal,
+        sparsity=0.5 if features.regroup else 0.6,
+        skipped=features.skipped or "drop",
+        regroup=features.regroup,
+        feature_map=features.feature_map,
+        block_size=features.block_size,
+    )
+    spec, inputs = validate(q, k, v, options, mask, block_mask)
+    if features.feature_map:
+        # As large as the sparse branch, so that neither hides the other.
+        weight, bias = normal(head_dim, head_dim) / 4, normal(head_dim) / 20
+        inputs = inputs._replace(linear=LinearBranch(weight.to(device), bias.to(device), features.feature_map))
+    if features.sequences:
+        bounds = (0, 100, QUERIES), (0, 300, KEYS)
+        query_starts, key_starts = (torch.tensor(x, dtype=torch.int32, device=device) for x in bounds)
+        spec = replace(spec, sequences=Sequences(2, bounds))
+        inputs = inputs._replace(cu_seqlens=(query_starts, key_starts))
+    return spec, inputs
+
+
+def _routable(normal: Callable[..., Tensor], head_dim: int, features: Features) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = (normal(1, 2, tokens, head_dim) for tokens in (QUERIES, KEYS, KEYS))
+    if features.skipped:
         # Each query block attends almost only to its own two key tiles, so the right route is close to exact.
         for block in range(3):
             q[:, :, block * TILE : (block + 1) * TILE, block] += 8
-            k[:, :, 2 * block * TILE : 2 * (block + 1) * TILE, block] += 1.25 * trial.width**0.5
-    if trial.regroup:
-        q, k, v = _regroupable(normal, trial.width)
-    linear = None
-    if trial.feature_map:
-        # As large as the sparse branch, so that neither hides the other.
-        weight, bias = normal(trial.width, trial.width) / 4, normal(trial.width) / 20
-        linear = LinearBranch(weight.to(trial.device), bias.to(trial.device), trial.feature_map)
-    blocks = (ceil_div(QUERIES, trial.block_size[0]), ceil_div(KEYS, trial.block_size[1]))
-    bounds = [0, 100, QUERIES], [0, 300, KEYS]
-    starts = [torch.tensor(x, dtype=torch.int32, device=trial.device) for x in bounds]
-    return Call(
-        q.to(trial.device, trial.dtype),
-        k.to(trial.device, trial.dtype),
-        v.to(trial.device, trial.dtype),
-        mode=trial.plan.mode,
-        scale=trial.width**-0.5,
-        causal=trial.causal,
-        mask=(normal(1, 1, 1, k.shape[2]) > 0).to(trial.device) if trial.mask else None,
-        block_mask=(normal(1, 2, *blocks) > -0.5).to(trial.device) if trial.block_mask else None,
-        block_size=trial.block_size,
-        sparsity=0.5 if trial.regroup else 0.6,
-        skipped=trial.skipped or "drop",
-        regroup=trial.regroup,
-        keep=(),
-        return_lse=False,
-        strict=True,
-        sequences=Sequences(starts[0], starts[1], bounds) if trial.sequences else None,
-        linear=linear,
-    )
+            k[:, :, 2 * block * TILE : 2 * (block + 1) * TILE, block] += 1.25 * head_dim**0.5
+    return q, k, v
 
 
-def _regroupable(normal: Callable[..., Tensor], width: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Two kinds of token, mixed. Each query attends almost only to keys of its own kind, which fill one tile."""
-    q, k, v = (normal(1, 2, 2 * TILE, width) for _ in range(3))
-    kinds = torch.arange(2 * TILE, device="cpu") % 2 * 2 - 1
-    q[..., 0], k[..., 0] = 16 * kinds, 0.5 * width**0.5 * kinds
+def _regroupable(normal: Callable[..., Tensor], head_dim: int, features: Features) -> tuple[Tensor, Tensor, Tensor]:
+    """Two kinds of token, mixed. Each query attends almost only to the keys of its own kind, which are half of all."""
+    queries = REGROUPED_TOKENS if features.one_order else 2 * TILE
+    q, k, v = (normal(1, 2, tokens, head_dim) for tokens in (queries, REGROUPED_TOKENS, REGROUPED_TOKENS))
+    kinds = torch.arange(REGROUPED_TOKENS, device="cpu") % 2 * 2 - 1
+    q[..., 0] = 16 * kinds[:queries]
+    k[..., 0] = 0.5 * head_dim**0.5 * kinds
     return q, k, v

@@ -11,10 +11,12 @@ from comfy_api.latest import io, ui
 
 import nodes as comfy_nodes
 
-from . import sampling, status, trained
-from .chart import chart
-from .comparison import comparison, table
-from .survey import Survey
+from .comparison.chart import chart
+from .comparison.profiler import ProfilingOverride
+from .comparison.results import comparison, table
+from .hook import wrappers
+from .models import linear_branches
+from .reporting import status
 
 
 class AttentionPatchCompare(io.ComfyNode):
@@ -61,19 +63,19 @@ class AttentionPatchCompare(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, latent_image: Any, max_error: float = 0.05, **sampler: Any) -> io.NodeOutput:
-        model, is_trained = model.clone(), trained.ATTACHMENT in model.attachments
-        model_sampling, earlier = model.get_model_object("model_sampling"), sampling.hook_of(model)
-        survey = Survey(is_trained, model_sampling, earlier, throw_exception_if_processing_interrupted)
-        model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, sampling.KEY)
-        sampling.attach(model, survey, None)
+        model, is_trained = model.clone(), linear_branches.ATTACHMENT in model.attachments
+        model_sampling, earlier = model.get_model_object("model_sampling"), wrappers.hook_of(model)
+        profiler = ProfilingOverride(is_trained, model_sampling, earlier, throw_exception_if_processing_interrupted)
+        model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, wrappers.KEY)
+        wrappers.attach(model, profiler, None)
         (samples,) = comfy_nodes.common_ksampler(model, latent=latent_image, **sampler)
-        if not survey.places:
+        if not profiler.places:
             raise ValueError(
                 "Attention Compare found no self-attention to measure: no step ran, the model does not use ComfyUI's"
                 " attention hook, or another node keeps the calls for itself."
             )
-        card, facts = status.card(), comparison(survey.findings, max_error, is_trained)
-        facts |= {"card": {"name": card.name, "family": card.family}, "steps_and_blocks": sorted(survey.places)}
+        card, facts = status.card(), comparison(profiler.measurements, max_error, is_trained)
+        facts |= {"card": {"name": card.name, "family": card.family}, "steps_and_blocks": sorted(profiler.places)}
         image, rows, advice = chart(facts, card.name), table(facts), facts["recommended"]["text"]
         shown = ui.PreviewImage(image, cls=cls).as_dict() | {"text": [advice, rows], "attention_comparison": [facts]}
         return io.NodeOutput(image, rows, advice, samples, ui=shown)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import status
 from .compare import AttentionPatchCompare
 from .loader import AttentionPatchLoader
 from .patch import AttentionPatch
-from .report_node import AttentionPatchReport
+from .report import AttentionPatchReport
+from .reporting import status
 
 
 class AttentionPatchExtension(ComfyExtension):

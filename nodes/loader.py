@@ -16,7 +16,9 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
-from . import checkpoint, graph, sampling, status, trained
+from .hook import wrappers
+from .models import checkpoint, linear_branches
+from .reporting import prompt_graph, status
 
 WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -52,7 +54,7 @@ class AttentionPatchLoader(io.ComfyNode):
     def execute(cls, unet_name: str, weight_dtype: str = "default") -> io.NodeOutput:
         path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
         model = load(path, dict(WEIGHT_DTYPES[weight_dtype]))
-        if branches := model.attachments.get(trained.ATTACHMENT):
+        if branches := model.attachments.get(linear_branches.ATTACHMENT):
             check = functools.partial(_check_patched, branches.file_name)
             model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "attention_patch_loader", check)
         return io.NodeOutput(model)
@@ -79,7 +81,7 @@ def load(path: str, model_options: dict[str, Any], **options: Any) -> Any:
         if key.endswith(("weight", "bias", "modulation")) and not key.endswith("scale_weight") and key not in given:
             raise ValueError(f"{name}: {key} is missing")
     if branches:
-        model.set_attachments(trained.ATTACHMENT, branches)
+        model.set_attachments(linear_branches.ATTACHMENT, branches)
     # torch.compile and a second card load the model again through this.
     model.cached_patcher_init = (load, (path, model_options))
     return model
@@ -115,10 +117,9 @@ def _check_whole(path: Path) -> None:
 
 
 def _check_patched(file_name: str, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    patched = executor.class_obj.model_patcher.attachments.get(sampling.KEY)
+    patched = executor.class_obj.model_patcher.attachments.get(wrappers.KEY)
     warning = f"{file_name} was trained with SLA, but is running without it: add an Attention Patch in mode sla."
-    loaders = (
-        key for key, node in graph.upstream("model", "guider").items() if node["class_type"] == "AttentionPatchLoader"
-    )
+    upstream = prompt_graph.upstream("model", "guider")
+    loaders = (key for key, node in upstream.items() if node["class_type"] == "AttentionPatchLoader")
     status.publish_warnings(next(loaders, None), [] if patched else [warning])
     return executor(*args, **kwargs)

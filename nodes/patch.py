@@ -7,13 +7,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..kernels.call import MODES, SKIPPED
-from ..kernels.describe import check_choice, check_sparsity
-from . import sampling
-from .override import Override, Settings
-from .schedule import Schedule, parse_blocks
-
-SKIPPED_OPTIONS = ("auto", *SKIPPED)
+from ..kernels.call.spec import MODES
+from ..kernels.call.validate import check_choice, check_sparsity
+from .hook import wrappers
+from .hook.override import Override
+from .settings import SKIPPED_OPTIONS, Schedule, Settings, parse_blocks
 
 
 class AttentionPatch(io.ComfyNode):
@@ -99,7 +97,7 @@ class AttentionPatch(io.ComfyNode):
         schedule = Schedule(sparse_start, sparse_end, parse_blocks(dense_blocks))
 
         patched = model.clone()
-        override = Override(settings, schedule, patched.get_model_object("model_sampling"), sampling.hook_of(patched))
+        override = Override(settings, schedule, patched.get_model_object("model_sampling"), wrappers.hook_of(patched))
         # Outside a queued prompt there is no node to draw on.
-        sampling.attach(patched, override, cls.hidden.unique_id if cls.hidden else None)
+        wrappers.attach(patched, override, cls.hidden.unique_id if cls.hidden else None)
         return io.NodeOutput(patched)

@@ -1,78 +1,41 @@
-"""What ran, as the versioned JSON of Attention Report and as the lines that the nodes show."""
+"""The Attention Report node."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from ..kernels.cards import Card
-from .finite import CAUSES
-from .tally import Tally
+from comfy_api.latest import io
 
-FORMAT_VERSION = 1
-
-
-@dataclass
-class SamplerRun:
-    prompt_id: str | None = None
-    tally: Tally = field(default_factory=Tally)
-    warnings: list[str] = field(default_factory=list)
-    seconds: float = 0
-    hook: object = None
-    """What the model calls for attention, while the run lasts."""
-    not_finite: str | None = None
-    """One of `finite.CAUSES`."""
+from .hook import wrappers
+from .reporting import prompt_graph, status
+from .reporting.run_report import all_warnings, report
 
 
-def report(card: Card, settings: dict[str, Any] | None, runs: Sequence[SamplerRun], *warnings: str) -> dict[str, Any]:
-    kernels = [_kernel(row, runs) for row in dict.fromkeys(row for run in runs for row in run.tally)]
-    sparse = [row for row in kernels if row["exact_share"] is not None]
-    exact_work, sparse_calls = (sum(row["calls"] * (row["exact_share"] if n else 1) for row in sparse) for n in (1, 0))
-    cause = next((run.not_finite for run in runs if run.not_finite), None)
-    facts = {
-        "format_version": FORMAT_VERSION,
-        "card": {"name": card.name, "family": card.family},
-        "settings": settings,
-        "kernels": kernels,
-        "sparsity_reached": round(1 - exact_work / sparse_calls, 4) if sparse else None,
-        "sampling_seconds": round(sum(run.seconds for run in runs), 4),
-        "warnings": list(dict.fromkeys([*warnings, *(text for run in runs for text in run.warnings)])),
-        "not_finite": cause and {"cause": cause, "inputs_already_were": "inputs" in cause, "advice": CAUSES[cause]},
-    }
-    return facts | {"lines": _lines(facts)}
+class AttentionPatchReport(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AttentionPatchReport",
+            display_name="Attention Report",
+            category="model/patch",
+            description="Shows which attention kernels made these samples, and puts that in /history as JSON.",
+            inputs=[
+                io.Model.Input("model", tooltip="The patched model that the sampler used."),
+                io.Latent.Input("samples", tooltip="The sampler's result, so that the report is made after it."),
+            ],
+            outputs=[io.Latent.Output(display_name="samples", tooltip="The same samples, unchanged.")],
+            is_output_node=True,
+        )
 
-
-def _kernel(row: tuple[str, str | None], runs: Sequence[SamplerRun]) -> dict[str, Any]:
-    tallies = [run.tally for run in runs if row in run.tally]
-    calls, seconds = sum(tally[row] for tally in tallies), [tally.seconds(row) for tally in tallies]
-    exact_work = sum(tally.exact_work.get(row, 0) for tally in tallies)
-    return {
-        "kernel": row[0],
-        "calls": calls,
-        "seconds": None if None in seconds else round(sum(filter(None, seconds)), 6),
-        "exact_share": round(exact_work / calls, 4) if exact_work else None,
-        "reason": row[1],
-    }
-
-
-def _lines(facts: dict[str, Any]) -> list[str]:
-    lines = []
-    for row in facts["kernels"]:
-        parts = [f"{row['kernel']} x {row['calls']}"]
-        parts += [] if row["seconds"] is None else [_duration(row["seconds"])]
-        parts += [] if row["exact_share"] is None else [f"sparsity {1 - row['exact_share']:.3f}"]
-        lines.append(", ".join(parts) + (f" ({row['reason']})" if row["reason"] else ""))
-    if lines and all(row["seconds"] is not None for row in facts["kernels"]):
-        attention = sum(row["seconds"] for row in facts["kernels"])
-        lines.append(f"Attention took {_duration(attention)} of the sampler's {_duration(facts['sampling_seconds'])}.")
-    return lines
-
-
-def all_warnings(facts: dict[str, Any]) -> list[str]:
-    broken = facts["not_finite"]
-    return ([f"The result is not finite. {broken['advice']}"] if broken else []) + facts["warnings"]
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
+    @classmethod
+    def execute(cls, model: Any, samples: Any) -> io.NodeOutput:
+        if override := model.attachments.get(wrappers.KEY):
+            # One patch may feed several samplers. A cached result may have come from a node with another id.
+            before = prompt_graph.upstream()
+            runs = [run for node, run in override.runs.items() if node in before] or [*override.runs.values()][-1:]
+            warnings = [] if runs else ["Never called: no sampler has used this model."]
+            facts = status.report_of(override.settings, override.schedule, runs, *warnings)
+        else:
+            facts = report(status.card(), None, [], "This model has no Attention Patch, or it is bypassed.")
+        text = "\n".join([*all_warnings(facts), *facts["lines"]])
+        return io.NodeOutput(samples, ui={"text": [text], "attention_report": [facts]})

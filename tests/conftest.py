@@ -1,4 +1,6 @@
+import ctypes
 import os
+import platform
 
 import pytest
 import torch
@@ -10,7 +12,16 @@ pytest.register_assert_rewrite("support")
 
 from support import HAS_HOPPER, KERNELS  # noqa: E402
 
-from attention_patch.kernels import machine, shortcuts  # noqa: E402
+from attention_patch.kernels import dispatch  # noqa: E402
+from attention_patch.kernels.planner import machine  # noqa: E402
+
+
+def pytest_configure():
+    # glibc maps each large tensor anew, and those page faults are half of the reference's time.
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 1 << 29)
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
 
 
 def pytest_runtest_setup(item):
@@ -33,8 +44,8 @@ def private_kernel_cache(tmp_path_factory):
 def seeded_and_unforced(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.delenv("ATTENTION_PATCH_BACKEND", raising=False)
-    machine._set_aside.clear()
-    shortcuts.forget()
+    machine.disabled_kernels.clear()
+    dispatch.forget_kernels()
 
 
 @pytest.fixture(params=[kernel.param() for kernel in KERNELS])

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from attention_patch import attention, last_run
-from attention_patch.kernels import plan, shortcuts
+from attention_patch.kernels import dispatch
+from attention_patch.kernels.backends.eager import reference
 from attention_patch.kernels.cards import ARCHITECTURES, ARITHMETIC, PV, card_of
 from attention_patch.kernels.testing import fp64
 from tools.checkout import ROOT
@@ -65,16 +66,20 @@ class Kernel:
         marks.append(pytest.mark.skipif(not usable, reason="this card has no such kernel"))
         return pytest.param(self, id=str(self), marks=marks)
 
+    def size(self, on_card, on_cpu):
+        """A card needs large calls to fill its grids and pipelines. The reference has neither, and is slow."""
+        return on_cpu if self.device == "cpu" else on_card
+
     def normal(self, *shape, **options):
         return normal(*shape, device=self.device, **options)
 
     @contextlib.contextmanager
     def alone(self):
         """Leaves this kernel as the only one, so that sla runs on it too."""
-        table = plan.REFERENCE_KERNELS if self.backend == "reference" else CARD.architecture.kernels[self.backend]
+        table = reference.SPEEDS if self.backend == "reference" else CARD.architecture.kernels[self.backend]
         forced = mock.patch.dict(os.environ, ATTENTION_PATCH_BACKEND=self.backend)
         with forced, mock.patch.dict(table, {self.pv: 1.0}, clear=True):
-            shortcuts.forget()
+            dispatch.forget_kernels()
             yield
 
     def call(self, function, *tensors, mode=None, **options):
@@ -103,4 +108,4 @@ class Kernel:
 
 
 GPU_KERNELS = [Kernel(backend, pv) for backend, kernels in ARCHITECTURES[90].kernels.items() for pv in kernels]
-KERNELS = [*(Kernel("reference", pv) for pv in plan.REFERENCE_KERNELS), *GPU_KERNELS]
+KERNELS = [*(Kernel("reference", pv) for pv in reference.SPEEDS), *GPU_KERNELS]

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from ...kernels.call.validate import check_choice, check_sparsity
 from ...kernels.cards import card_of
-from ...kernels.describe import check_choice, check_sparsity
-from ...kernels.machine import forced_backend
+from ...kernels.planner.machine import forced_backend
 from ..progress import show_progress
 from . import measure, output
 from .cases import SUITES, Case, parse_shape, recorded_case

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...kernels import attention, attention_varlen
+from ...kernels.call.validate import Options
 from .cases import Case
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -35,8 +36,8 @@ class Contender:
     attend: Attend
     kind: str
     """`torch`, `ours`, `peer` or `sparse peer`."""
-    sparse: tuple[float, str] | None = None
-    """Our sparsity and `skipped`."""
+    sparse: Options | None = None
+    """Those of our sparse call."""
 
 
 def contenders(case: Case, device: torch.device, modes: list[str], sparsity: float, peers: bool) -> list[Contender]:
@@ -52,7 +53,7 @@ def contenders(case: Case, device: torch.device, modes: list[str], sparsity: flo
             found.append(Contender(name, functools.partial(attention, **options), "ours"))
         elif can_skip:
             attend = functools.partial(attention, sparsity=sparsity, **options)
-            found.append(Contender(name, attend, "ours", (sparsity, options["skipped"])))
+            found.append(Contender(name, attend, "ours", Options(sparsity=sparsity, **options)))
     return found
 
 

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
-from unittest import mock
-
 import torch
 from torch import Tensor
 
-from ...kernels import regroup
-from ...kernels.cuda import regroup as cuda_regroup
+from ...kernels import dispatch
+from ...kernels.backends.eager.regroup import SUMMARY_PROBES, query_probes
+from ...kernels.call.validate import Options, validate
 from ...kernels.testing import fp64
 from .cases import Case
 from .contenders import Contender
@@ -34,21 +30,25 @@ def errors(out: Tensor, exact: Tensor) -> dict[str, float]:
 
 def check(contender: Contender, case: Case, inputs: list[Tensor]) -> tuple[dict[str, float], float]:
     """Its errors against exact attention, and its error against what it is meant to compute."""
-    with _orders_seen() as orders:
-        out = contender.attend(*inputs)
+    out = contender.attend(*inputs)
     if out.shape != inputs[0].shape:
         raise ValueError(f"its output has shape {tuple(out.shape)}")
-    is_finite, sample = all(bool(x.isfinite()) for x in out.aminmax()), [x[-1:, [0, -1]] for x in (out, *inputs)]
+    is_finite = all(bool(x.isfinite()) for x in out.aminmax())
+    sample = [_sampled(x) for x in (out, *inputs)]
     del out
     against_exact = errors(*_beside_exact(case, *sample))
     own = against_exact["relative_l2"]
     if contender.sparse:
-        own = _sparse_error(sample, *contender.sparse, [orders[0], orders[-1]] if orders else [])
+        own = _sparse_error(sample, contender.sparse, _sampled_grouping(contender.sparse, *inputs))
     elif contender.kind == "sparse peer":
         # Its choice of blocks cannot be repeated, so it gets inputs on which the right blocks are obvious.
         q, k, v = _with_obvious_blocks(*sample[1:])
         own = fp64.error(*_beside_exact(case, contender.attend(q, k, v), q, k, v))
     return against_exact, own if is_finite else torch.nan
+
+
+def _sampled(x: Tensor) -> Tensor:
+    return x[-1:, [0, -1]]
 
 
 def _rows(queries: int) -> list[int]:
@@ -65,31 +65,25 @@ def _beside_exact(case: Case, out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> t
     return out[:, :, rows], fp64.attention(q[:, :, rows], k, v, bias=visible.double().log())
 
 
-def _sparse_error(sample: list[Tensor], sparsity: float, skipped: str, orders: list[list[Tensor]]) -> float:
+def _sparse_error(sample: list[Tensor], options: Options, grouping: list[Tensor]) -> float:
     (out, q, k, v), probes = sample, None
-    if orders:
-        # A large call takes a few heads at a time: the first head is in its first part, and the last in its last.
-        queries, keys, probes = (torch.cat([a[-1:, :1], b[-1:, -1:]], 1) for a, b in zip(*orders, strict=True))
+    if grouping:
+        queries, keys, probes = grouping
         out, q, k, v = map(fp64.rows_in_order, sample, (queries, queries, keys, keys))
     rows = _rows(q.shape[2])
-    return fp64.error(out[:, :, rows], fp64.sparse_attention(q[:, :, rows], k, v, sparsity, skipped, probes=probes))
+    exact = fp64.sparse_attention(q[:, :, rows], k, v, options.sparsity, options.skipped, probes=probes)
+    return fp64.error(out[:, :, rows], exact)
 
 
-@contextlib.contextmanager
-def _orders_seen() -> Iterator[list[list[Tensor]]]:
-    """For each regrouping, its two orders and the queries that its summaries were fitted to."""
-    seen: list[list[Tensor]] = []
-
-    def spy_on(module: Any) -> Any:
-        def spy(call: Any, *arguments: Any, group: Any = module.group) -> Any:
-            grouping = group(call, *arguments)
-            seen.append([*grouping[:2], regroup.query_probes(call)[:, :, : regroup.SUMMARY_PROBES]])
-            return grouping
-
-        return mock.patch.object(module, "group", spy)
-
-    with spy_on(regroup), spy_on(cuda_regroup):
-        yield seen
+def _sampled_grouping(options: Options, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """The two orders and the queries that the summaries were fitted to, or nothing if the call does not regroup."""
+    # With `frees_keys`, even a large call is prepared whole. Each head's order is the same either way.
+    spec, inputs = validate(q, k, v, options._replace(frees_keys=True))
+    call = dispatch.prepare(spec, inputs)
+    if not isinstance(call, dispatch.PreparedCall) or not (grouping := call.prepared.grouping):
+        return []
+    probes = query_probes(call.kernel.plan.layout, inputs)[:, :, :SUMMARY_PROBES]
+    return [_sampled(x) for x in (grouping.query_order, grouping.key_order, probes)]
 
 
 def _with_obvious_blocks(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

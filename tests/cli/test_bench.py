@@ -70,12 +70,11 @@ def test_a_recording_the_table_and_a_json_file(bench, tmp_path, capsys):
     "spoil", [lambda x: x * 1.2, lambda x: x.index_fill(2, torch.tensor(300).to(x.device), torch.nan)]
 )
 def test_a_wrong_kernel_is_not_timed(bench, monkeypatch, spoil):
-    def execute(*arguments, right=dispatch.execute):
+    def attend(*arguments, right=dispatch.Kernel.attend):
         result = right(*arguments)
         return result._replace(out=spoil(result.out))
 
-    monkeypatch.setattr(dispatch, "execute", execute)
-    monkeypatch.setattr("attention_patch.kernels.shortcuts.learn", lambda *_: None)
+    monkeypatch.setattr(dispatch.Kernel, "attend", attend)
     (rows,) = bench(*SHAPE, "--modes", "sage2", "sla", code=1)
     assert all(rows[name]["status"] == "wrong" and "milliseconds" not in rows[name] for name in ("sage2", "sla"))
 

@@ -1,18 +1,27 @@
-"""Every CUDA variant compiles for every architecture, with no GPU, into the instructions that it is named for."""
+"""The CUDA variants compile for every architecture, with no GPU, into the instructions that they are named for.
 
-import ctypes
-import functools
+There are three tiers: one variant of each program, then enough to cover every pair of options, and then the rest.
+"""
+
+import dataclasses
+import itertools
 import re
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections import defaultdict
 
 import pytest
+from cuda_compiler import compiled
 
-from attention_patch import KernelError
+from attention_patch.kernels.backends import BACKENDS
+from attention_patch.kernels.backends.base import Toolchain
+from attention_patch.kernels.backends.cuda.config import (
+    AttentionConfig,
+    KvSumsConfig,
+    PrepareConfig,
+    RegroupConfig,
+    all_variants,
+)
+from attention_patch.kernels.backends.cuda.jit import nvrtc, programs
 from attention_patch.kernels.cards import ARCHITECTURES, PV, Card
-from attention_patch.kernels.cuda import job, nvrtc, variants
-from attention_patch.kernels.machine import Machine
-from attention_patch.kernels.plan import obstacle
 
 REGISTERS = 65536
 MAX_SPILLED_BYTES = 192
@@ -20,92 +29,119 @@ MAX_SPILLED_BYTES = 192
 MAX_SPILLED_BY_STAND_INS = 512
 """Hopper's builds of the RTX cards' FP8 and FP16 kernels are slower than exact attention, and there to be tested."""
 PV_TYPES = {PV.FP8: "f32.e4m3.e4m3", PV.FP8_HALF: "f16.e4m3.e4m3", PV.INT8: "s32.u8.s8", PV.FP16: "f32.f16.f16"}
-KERNELS = [
-    (sm, backend, pv)
-    for sm, architecture in ARCHITECTURES.items()
-    for backend in ("wgmma", "mma")
-    for pv in architecture.kernels.get(backend, ())
-]
 
 
-@functools.cache
-def compiled(variant):
-    # With line information, the cubin carries its PTX.
-    return nvrtc.compile_cubin(
-        variant.source, variants.sources(), [*variants.flags(variant), "-Xptxas=-v", "-lineinfo"]
-    )
+def kernels_by_variant():
+    """Every variant, with the (backend, pv) of each kernel that can need it."""
+    kernels = defaultdict(list)
+    for (sm, architecture), backend in itertools.product(ARCHITECTURES.items(), ("wgmma", "mma")):
+        for pv in architecture.kernels.get(backend, ()):
+            for variant in all_variants(sm, backend, pv):
+                kernels[variant].append((backend, pv))
+    return dict(kernels)
 
 
-@pytest.mark.parametrize(("sm", "backend", "pv"), KERNELS)
-def test_every_variant(sm, backend, pv):
-    if reason := obstacle(Machine(Card("card", sm), nvrtc.version()), backend, pv):
-        pytest.skip(reason)
-    most_spilled = MAX_SPILLED_BY_STAND_INS if (sm, backend) == (90, "mma") and pv is not PV.INT8 else MAX_SPILLED_BYTES
-    every = list(variants.all_variants(sm, backend, pv))
-    with ThreadPoolExecutor() as pool:
-        results = list(pool.map(compiled, every))
-    for variant, (cubin, log) in zip(every, results, strict=True):
-        assert set(re.findall(r"entry function '(\w+)'", log)) == set(variant.kernels), variant
-        assert "warning" not in log.lower() and "serialized" not in log, variant
-        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= most_spilled, variant
-        for name, report in re.findall(r"entry function '(\w+)'(.*?Used.*?)$", log, re.DOTALL | re.MULTILINE):
-            static = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
-            assert static + variant.kernels[name] <= ARCHITECTURES[sm].shared_kilobytes * 1024, variant
-        if isinstance(variant, variants.Attend):
-            check_products(variant, cubin, log)
+def options(variant):
+    """Its fields and those of its tiles, so that a new field is covered as soon as it exists."""
+    fields = dataclasses.asdict(variant)
+    return fields.pop("tiles", {}) | fields
 
 
-def check_products(variant, cubin, log):
+def variant_id(variant):
+    words = (f"{name}={getattr(value, 'name', value)}" for name, value in options(variant).items())
+    return "-".join([variant.source.split("/")[-1], *words])
+
+
+def option_pairs(variant):
+    return {(variant.sm, variant.source, *pair) for pair in itertools.combinations(options(variant).items(), 2)}
+
+
+def cover_pairs(variants, already_chosen):
+    """Keeps taking the variant that has the most pairs still missing, and among equals the first."""
+    covered = set().union(*map(option_pairs, already_chosen))
+    missing = {variant: option_pairs(variant) - covered for variant in variants}
+    chosen = []
+    while missing := {variant: pairs for variant, pairs in missing.items() if pairs}:
+        chosen.append(max(missing, key=lambda variant: len(missing[variant])))
+        covered = missing[chosen[-1]]
+        missing = {variant: pairs - covered for variant, pairs in missing.items()}
+    return chosen
+
+
+def one_of_each_program(sm, wgmma, pv):
+    """What a sparse call of a video model runs."""
+    tiles = PrepareConfig(sm, wgmma, pv, head_dim=128, bf16=True)
+    attention = AttentionConfig.choose(tiles, query_block_size=128, masked=True)
+    return [tiles, attention, RegroupConfig.matching(tiles), KvSumsConfig.matching(tiles)]
+
+
+VARIANTS = kernels_by_variant()
+QUICK = [*one_of_each_program(89, False, PV.FP8_HALF), *one_of_each_program(90, True, PV.FP8)]
+PAIRWISE = cover_pairs(VARIANTS, QUICK)
+REST = [variant for variant in VARIANTS if variant not in QUICK + PAIRWISE]
+
+
+@pytest.mark.parametrize("variant", QUICK, ids=variant_id)
+def test_one_variant_of_each_program(variant):
+    check_variant(variant)
+
+
+@pytest.mark.parametrize("variant", PAIRWISE, ids=variant_id)
+def test_every_pair_of_options(variant):
+    check_variant(variant)
+
+
+@pytest.mark.every_variant
+@pytest.mark.parametrize("variant", REST, ids=variant_id)
+def test_every_other_variant(variant):
+    check_variant(variant)
+
+
+def test_the_first_tier_has_every_program():
+    assert {variant.source for variant in QUICK} == {name for name in programs.sources() if name.endswith(".cu")}
+    assert set(QUICK) <= set(VARIANTS)
+
+
+@pytest.mark.parametrize("sm", ARCHITECTURES)
+def test_the_first_two_tiers_cover_every_pair_of_options(sm):
+    every = [{"source": variant.source, **options(variant)} for variant in VARIANTS if variant.sm == sm]
+    chosen = [{"source": variant.source, **options(variant)} for variant in QUICK + PAIRWISE if variant.sm == sm]
+    names = set().union(*every)
+    assert names >= {"wgmma", "pv", "head_dim", "bf16", "block_n", "block_m", "has_mask"}
+    for first, second in itertools.combinations(names, 2):
+        wanted = {(row["source"], row.get(first), row.get(second)) for row in every}
+        assert {(row["source"], row.get(first), row.get(second)) for row in chosen} == wanted, (first, second)
+
+
+def check_variant(variant):
+    toolchain = Toolchain(Card("card", variant.sm), nvrtc.version())
+    reasons = [BACKENDS[backend].unavailable(toolchain, pv) for backend, pv in VARIANTS[variant]]
+    if all(reasons):
+        pytest.skip(reasons[0])
+    _, log, instructions = compiled(variant.source, programs.included_sources(variant.source), programs.flags(variant))
+
+    reports = dict(re.findall(r"entry function '(\w+)'(.*?Used.*?)$", log, re.DOTALL | re.MULTILINE))
+    assert set(re.findall(r"entry function '(\w+)'", log)) == set(reports) == set(variant.kernels)
+    assert "warning" not in log.lower() and "serialized" not in log
+    assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= max_spilled_bytes(variant)
+    for name, report in reports.items():
+        static = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
+        assert static + variant.kernels[name] <= ARCHITECTURES[variant.sm].shared_kilobytes * 1024, name
+    if isinstance(variant, AttentionConfig):
+        check_attention(variant, log, instructions)
+
+
+def max_spilled_bytes(variant):
+    is_stand_in = variant.sm == 90 and all(backend == "mma" and pv is not PV.INT8 for backend, pv in VARIANTS[variant])
+    return MAX_SPILLED_BY_STAND_INS if is_stand_in else MAX_SPILLED_BYTES
+
+
+def check_attention(variant, log, instructions):
     tiles = variant.tiles
-    instruction = rb"wgmma\.mma_async\.sync\.aligned\.\w+" if tiles.wgmma else rb"\bmma\.sync\.aligned\.\w+\.row\.col"
-    products = {types.decode() for types in re.findall(instruction + rb"\.(\w+\.\w+\.\w+)", cubin)}
+    opening = r"wgmma\.mma_async\.sync\.aligned\.\w+" if tiles.wgmma else r"\bmma\.sync\.aligned\.\w+\.row\.col"
+    types = set(re.findall(opening + r"\.(\w+\.\w+\.\w+)", " ".join(instructions)))
     rotation = set() if tiles.wgmma else {"f32.bf16.bf16" if tiles.bf16 else "f32.f16.f16"}
-    assert products == {"s32.s8.s8", PV_TYPES[tiles.pv], *rotation}, variant
+    assert types == {"s32.s8.s8", PV_TYPES[tiles.pv], *rotation}
     if tiles.wgmma:
         # With fewer registers at launch, the consumers would wait for theirs for ever.
-        assert f"Used {REGISTERS // variant.threads // variant.blocks_at_once // 8 * 8} registers" in log, variant
-
-
-@pytest.mark.parametrize(
-    "tiles", [variants.Prepare(90, True, PV.FP8, 64, True), variants.Prepare(80, False, PV.FP16, 128, True, 64)]
-)
-def test_python_and_cuda_agree_on_the_layout(tiles):
-    facts = [f"sizeof(Channels) == {job.channels_bytes(tiles.head_dim)}"]
-    for mirror in (job.Job, job.Pinned, job.Linear, job.LinearJob, job.Side, job.RegroupJob):
-        name = mirror.__name__
-        facts += [
-            f"__INTADDR__(&(({name}*)0)->{field}) == {getattr(mirror, field).offset}" for field, _ in mirror._fields_
-        ]
-        facts.append(f"sizeof({name}) == {ctypes.sizeof(mirror)}")
-    facts += [f"TILE_BIAS == {tiles.tile_bytes(False)}", f"GENERAL_TILE_BYTES == {tiles.tile_bytes(True)}"]
-    source = "".join(f'#include "{name}"\n' for name in ("job.cuh", "sides.cuh", "linear_keys.cu"))
-    source += "".join(f'static_assert({fact}, "{fact}");\n' for fact in facts)
-    assert nvrtc.compile_cubin("layout.cu", variants.sources() | {"layout.cu": source.encode()}, variants.flags(tiles))[
-        0
-    ]
-
-
-def test_a_compile_error_is_a_python_error():
-    with pytest.raises(KernelError, match=r"broken\.cu.*undefined"):
-        nvrtc.compile_cubin("broken.cu", {"broken.cu": b"__global__ void f() { missing(); }"}, ["-arch=sm_90a"])
-
-
-@pytest.mark.parametrize(
-    ("major", "folder", "builtins", "library"),
-    [
-        ("12", "torch/lib", "nvrtc-builtins64_128.dll", "nvrtc64_120_0.dll"),
-        ("13", "torch/lib", "nvrtc-builtins64_130.dll", "nvrtc64_130_0.dll"),
-        ("12", "nvidia/cuda_nvrtc/bin", "nvrtc-builtins64_128.dll", "nvrtc64_120_0.dll"),
-        ("13", "nvidia/cu13/bin/x86_64", "nvrtc-builtins64_130.dll", "nvrtc64_130_0.dll"),
-        ("12", "nvidia/cuda_nvrtc/lib", "libnvrtc-builtins.so.12.8", "libnvrtc.so.12"),
-        ("13", "nvidia/cu13/lib", "libnvrtc-builtins.so.13.0", "libnvrtc.so.13"),
-    ],
-)
-def test_where_nvrtc_is_found_on_windows_and_linux(tmp_path, major, folder, builtins, library):
-    roots, windows = [tmp_path / "torch", tmp_path / "nvidia"], library.endswith(".dll")
-    assert nvrtc.library_paths(roots, major, windows) == [Path(library)]
-    (tmp_path / folder).mkdir(parents=True)
-    decoys = ["nvrtc64_120_0.alt.dll", "libnvrtc.alt.so.13", "libnvrtc-builtins.alt.so.13.0", "nvrtc64_112_0.dll"]
-    for name in (builtins, library, *decoys):
-        (tmp_path / folder / name).touch()
-    assert nvrtc.library_paths(roots, major, windows) == [tmp_path / folder / name for name in (builtins, library)]
+        assert f"Used {REGISTERS // variant.threads // variant.ctas_per_sm // 8 * 8} registers" in log

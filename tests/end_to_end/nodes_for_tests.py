@@ -213,10 +213,10 @@ class Spoil:
                 undo.enter_context(block.register_forward_hook(stop))
                 if where in layers:
                     undo.enter_context(layers[where].register_forward_hook(lambda _, __, out: out * torch.inf))
-                for module in pack_modules("nodes.host_call") if where == "attention" else ():
-                    merge = module.HostCall.merge_heads
+                for module in pack_modules("nodes.hook.arguments") if where == "attention" else ():
+                    merge = module.AttentionArgs.merge_heads
                     undo.enter_context(
-                        mock.patch.object(module.HostCall, "merge_heads", lambda *x, f=merge: f(*x) * torch.nan)
+                        mock.patch.object(module.AttentionArgs, "merge_heads", lambda *x, f=merge: f(*x) * torch.nan)
                     )
                 out = executor(noise * torch.nan if where == "model inputs" else noise, *arguments, **keywords)
             return out * torch.nan if where == "sampler" else out
@@ -234,7 +234,7 @@ async def pretend_to_have_a_card(request):
     pretence.close()
     if facts := await request.json():
         pretence.enter_context(mock.patch.dict(os.environ, ATTENTION_PATCH_BACKEND=""))
-        for module in pack_modules("kernels.machine") + pack_modules("nodes.status"):
+        for module in pack_modules("planner.machine") + pack_modules("reporting.status"):
             card = dataclasses.replace(module.card_of(torch.device("cpu")), multiprocessors=100, **facts)
             pretence.enter_context(mock.patch.object(module, "card_of", lambda _, card=card: card))
     return web.Response()

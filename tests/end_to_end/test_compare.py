@@ -9,7 +9,7 @@ from host import BACKEND, insert, interrupt, serve, store, weights_with_branches
 from PIL import Image
 
 from attention_patch.kernels.testing import fp64
-from attention_patch.nodes.survey import CANDIDATES, NO_PATCH
+from attention_patch.nodes.comparison.profiler import CANDIDATES, NO_PATCH
 from tools.comfyui import wan
 from tools.comfyui.server import WorkflowError
 

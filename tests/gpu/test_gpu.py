@@ -10,8 +10,8 @@ import torch
 from support import GPU_KERNELS, MAX_ERROR, MAX_SUMMARY_ERROR, Kernel, normal
 
 from attention_patch import KernelError, attention, last_run
+from attention_patch.kernels.backends.cuda.jit import driver, nvrtc, programs
 from attention_patch.kernels.cards import PV
-from attention_patch.kernels.cuda import driver, nvrtc, variants
 from attention_patch.kernels.testing import fp64
 from tools.checkout import ROOT
 
@@ -147,7 +147,7 @@ def test_new_threads_have_no_context_yet(kernel):
         return attention(*inputs, mode=kernel.mode, strict=True), last_run().backend
 
     inputs = kernel.normal(1, 2, 300, 500, 64)
-    variants.module.cache_clear()
+    programs.module.cache_clear()
     with kernel.alone(), ThreadPoolExecutor(4) as pool:
         for out, backend in pool.map(attend, range(8)):
             assert backend == kernel.backend
@@ -164,7 +164,7 @@ def test_a_card_that_is_not_the_current_one(kernel):
 @every_kind
 def test_new_lengths_and_new_processes_compile_nothing(kernel, skipped, monkeypatch):
     run(kernel, kernel.normal(2, 2, 300, 700, 128), skipped)
-    variants.module.cache_clear()
+    programs.module.cache_clear()
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: pytest.fail("compiled again"))
     if kernel.backend == "triton":
         monkeypatch.setattr("triton.runtime.jit.JITFunction._do_compile", lambda *_: pytest.fail("compiled again"))

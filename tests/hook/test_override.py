@@ -1,5 +1,6 @@
 """The calling contract of ComfyUI's attention hook."""
 
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,12 +9,15 @@ import torch
 from support import MAX_ERROR, Kernel, normal
 
 from attention_patch import KernelError, attention
+from attention_patch.kernels import dispatch
+from attention_patch.kernels.backends.base import Pending
 from attention_patch.kernels.cards import PV
 from attention_patch.kernels.testing import fp64
-from attention_patch.nodes import override as override_module
-from attention_patch.nodes import tally
-from attention_patch.nodes.override import Override, Settings
-from attention_patch.nodes.schedule import Schedule, parse_blocks
+from attention_patch.nodes.hook import override as override_module
+from attention_patch.nodes.hook.override import Override
+from attention_patch.nodes.models.linear_branches import LinearBranches
+from attention_patch.nodes.reporting import call_stats
+from attention_patch.nodes.settings import Schedule, Settings, parse_blocks
 
 LINEAR_SIGMAS = SimpleNamespace(percent_to_sigma=lambda percent: 1 - percent)
 
@@ -32,7 +36,7 @@ def never_called(*_, **__):
 
 
 def only_entry(override):
-    ((entry, calls),) = override.tally.items()
+    ((entry, calls),) = override.stats.calls.items()
     assert calls == 1
     return entry
 
@@ -103,7 +107,7 @@ def test_another_nodes_hook_gets_the_declined_calls_even_through_two_patches():
     other = mock.Mock()
     first = hook(earlier=other)
     assert hook(earlier=first)(never_called, *map(flat, normal(1, 2, 30, 40, 64)), 2) is other.return_value
-    assert other.call_args.args[0] is never_called and not first.tally
+    assert other.call_args.args[0] is never_called and not first.stats.calls
 
 
 @pytest.mark.parametrize(
@@ -167,6 +171,68 @@ def test_declined_containers_reach_whoever_is_next(monkeypatch, earlier):
     assert next_one.call_args.kwargs["scale"] == 0.5
 
 
+@pytest.fixture
+def on_reference():
+    with Kernel("reference", PV.FP8).alone():
+        yield
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "fused", "frees"),
+    [
+        (torch.bfloat16, 64, False, True),
+        (torch.bfloat16, 64, True, False),
+        (torch.bfloat16, 60, False, False),
+        (torch.float32, 64, False, False),
+    ],
+)
+def test_all_heads_are_packed_at_once_only_where_that_frees_memory(on_reference, dtype, head_dim, fused, frees):
+    inputs = normal(1, 2, 40, 40, head_dim, dtype)
+    containers = map(Container, torch.stack(inputs) if fused else inputs)
+    with mock.patch.object(dispatch, "resolve", wraps=dispatch.resolve) as resolve:
+        hook().container_function(*containers, 2, skip_reshape=True)
+    assert resolve.call_args.args[0].frees_keys is frees
+
+
+def test_the_hook_holds_neither_k_nor_v_when_the_output_is_made(on_reference, monkeypatch):
+    containers = [Container(flat(x)) for x in normal(1, 2, 30, 40, 64)]
+    # A view keeps its storage alive, but need not keep the tensor that it was made from.
+    storages = [weakref.ref(container.peek().untyped_storage()) for container in containers[1:]]
+
+    def prepare(spec, inputs):
+        result = dispatch.attempt(spec, inputs)
+
+        def attend(_):
+            assert [storage() for storage in storages] == [None, None]
+            return result
+
+        return dispatch.PreparedCall(SimpleNamespace(attend=attend), None)
+
+    monkeypatch.setattr(dispatch, "prepare", prepare)
+    assert hook().container_function(*containers, 2).shape == (1, 30, 128)
+
+
+@pytest.mark.parametrize(
+    ("error", "why"), [(KernelError("broken"), "set aside"), (torch.cuda.OutOfMemoryError(), "out of memory")]
+)
+def test_containers_fall_back_from_a_kernel_that_prepares_nothing(on_reference, monkeypatch, error, why):
+    inputs, override = normal(1, 2, 30, 40, 64), hook()
+    monkeypatch.setattr(Pending, "attend", mock.Mock(side_effect=error))
+    monkeypatch.setattr(override_module, "_host_attention", host := mock.Mock())
+    assert override.container_function(*map(Container, inputs), 2, skip_reshape=True) is host.return_value
+    assert host.call_args.args[1] is inputs[1] and why in only_entry(override)[1]
+
+
+def test_a_trained_branch_holds_at_full_precision(on_reference):
+    inputs, weights, biases = normal(1, 2, 640, 640, 64), torch.randn(2, 64, 64) / 4, torch.randn(2, 64)
+    override = Override(Settings("sla", 0.75, "auto", True, True), Schedule(0, 1, ()), LINEAR_SIGMAS, None)
+    override.begin(LINEAR_SIGMAS, LinearBranches("a file", weights, biases))
+    options = {"grid_sizes": (10, 8, 8), "block_index": 1}
+    out = override(never_called, *map(flat, inputs), 2, attn_precision=torch.float32, transformer_options=options)
+    assert fp64.error(out, flat(fp64.sparse_linear_attention(*inputs, weights[1], biases[1], 0.25, (128, 64)))) < 0.005
+    assert only_entry(override) == ("sla on blockwise", "the model asked for full precision")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["sage2", "sla"])
 def test_containers_lower_the_peak(mode):
@@ -188,7 +254,7 @@ def test_containers_are_still_whole_when_there_is_no_scratch_space(monkeypatch):
 
     inputs = normal(1, 8, 16384, 16384, 128, device="cuda")
     attention(*inputs, mode="sage2", strict=True)
-    monkeypatch.setattr("attention_patch.kernels.cuda.prepare.Preparation.run", fail)
+    monkeypatch.setattr("attention_patch.kernels.backends.cuda.prepare.Preparation.run", fail)
     monkeypatch.setattr(override_module, "_host_attention", host := mock.Mock())
     (override := hook()).container_function(*map(Container, inputs), 8, skip_reshape=True)
     assert host.call_args.args[1] is inputs[1] and "out of memory" in only_entry(override)[1]
@@ -199,12 +265,12 @@ def test_counting_and_timing_never_wait_for_the_device(monkeypatch):
     inputs, override = [flat(x) for x in normal(1, 2, 640, 640, 64, device="cuda")], hook("sla", strict=True)
     options = {"transformer_options": {"grid_sizes": (10, 8, 8), "sigmas": torch.tensor([0.5], device="cuda")}}
     override(never_called, *inputs, 2, **options)
-    monkeypatch.setattr(tally, "EVENTS_IN_FLIGHT", 2)
+    monkeypatch.setattr(call_stats, "EVENTS_IN_FLIGHT", 2)
     # While the device is busy with this, any wait would outlast it.
     torch.cuda._sleep(4_000_000_000)
     (busy := torch.cuda.Event()).record()
     for _ in range(20):
         override(never_called, *inputs, 2, **options)
     assert not busy.query()
-    ((row, calls),) = override.tally.items()
-    assert calls == 21 and override.tally.seconds(row) > 0
+    ((row, calls),) = override.stats.calls.items()
+    assert calls == 21 and override.stats.seconds(row) > 0

@@ -1,12 +1,12 @@
-"""Attention Compare's recommendation, on made-up findings."""
+"""Attention Compare's recommendation, on made-up measurements."""
 
 import math
 
 import pytest
 
-from attention_patch.nodes.chart import chart
-from attention_patch.nodes.comparison import comparison, table
-from attention_patch.nodes.survey import NO_PATCH, Findings
+from attention_patch.nodes.comparison.chart import chart
+from attention_patch.nodes.comparison.profiler import NO_PATCH, Measurements
+from attention_patch.nodes.comparison.results import comparison, table
 
 MEASURED = {
     NO_PATCH: (10, 0.002),
@@ -31,9 +31,9 @@ MEASURED |= {"int8": (4, 0.004), "sla 0.5": (2, 0.03), "sla 0.9": (1, 0.2)}
     ],
 )
 def test_the_fastest_setting_within_the_error_is_recommended(max_error, changes, inputs):
-    findings = {
-        name: Findings([ms / 1000], [error], {"a kernel"}) for name, (ms, error) in (MEASURED | changes).items()
+    measurements = {
+        name: Measurements([ms / 1000], [error], {"a kernel"}) for name, (ms, error) in (MEASURED | changes).items()
     }
-    facts = comparison(findings, max_error, is_trained=False)
+    facts = comparison(measurements, max_error, is_trained=False)
     assert facts["recommended"]["inputs"] == inputs
     assert len(table(facts).splitlines()) == 9 and chart(facts, "a card").shape == (1, 560, 900, 3)

@@ -1,6 +1,6 @@
 import pytest
 
-from attention_patch.nodes.schedule import Schedule, parse_blocks
+from attention_patch.nodes.settings import Schedule, parse_blocks
 
 
 @pytest.mark.parametrize(

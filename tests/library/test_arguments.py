@@ -44,7 +44,7 @@ BAD = [
 
 @pytest.fixture(autouse=True)
 def nothing_may_run(monkeypatch):
-    monkeypatch.setattr(dispatch, "execute", lambda *_: pytest.fail("something ran"))
+    monkeypatch.setattr(dispatch.Kernel, "run", lambda *_: pytest.fail("something ran"))
 
 
 @pytest.mark.parametrize(("name", "value"), BAD, ids=[name for name, _ in BAD])

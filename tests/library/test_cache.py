@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
+from attention_patch.kernels.backends.cuda import config
+from attention_patch.kernels.backends.cuda.jit import cache, nvrtc, programs
 from attention_patch.kernels.cards import PV
-from attention_patch.kernels.cuda import cache, nvrtc, variants
 
 FILL_AND_READ = """
 import runpy, sys
@@ -25,13 +26,13 @@ def folder(tmp_path, monkeypatch):
 def test_the_cache_follows_the_variant_and_the_source(folder, monkeypatch):
     compiled = []
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: compiled.append(1) or (bytes(len(compiled)), ""))
-    first, second = list(variants.all_variants(90, "wgmma", PV.FP8))[:2]
-    assert [len(variants.cubin(variant)) for variant in (first, second, first, second)] == [1, 2, 1, 2]
-    edited = variants.sources() | {"common.cuh": b"// edited"}
-    monkeypatch.setattr(variants, "sources", lambda: edited)
-    assert len(variants.cubin(first)) == 3
+    first, second = list(config.all_variants(90, "wgmma", PV.FP8))[:2]
+    assert [len(programs.cubin(variant)) for variant in (first, second, first, second)] == [1, 2, 1, 2]
+    edited = programs.sources() | {"ptx/common.cuh": b"// edited"}
+    monkeypatch.setattr(programs, "sources", lambda: edited)
+    assert len(programs.cubin(first)) == 3
     monkeypatch.setattr(nvrtc, "version", lambda: (99, 0))
-    assert len(variants.cubin(first)) == 4
+    assert len(programs.cubin(first)) == 4
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])

@@ -8,7 +8,7 @@ from support import normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attention_patch import KernelError, attention, last_run
-from attention_patch.kernels import blockwise
+from attention_patch.kernels.backends.eager import chunked
 from attention_patch.kernels.testing import fp64
 
 ROUNDING = 0.005
@@ -63,7 +63,7 @@ def test_masked_keys_stay_out_in_every_mode(device, additive, shape):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_random_mixtures_of_masks(device, seed, monkeypatch):
-    monkeypatch.setattr(blockwise, "SCORES_AT_ONCE", 40_000)
+    monkeypatch.setattr(chunked, "SCORES_AT_ONCE", 40_000)
     pick = random.Random(seed)
     queries, keys = pick.randint(2, 300), pick.randint(2, 300)
     q, k, v = normal(2, 4, queries, keys, 64, device=device, key_heads=pick.choice([1, 4]))

@@ -8,21 +8,27 @@ import torch
 from support import CARD, MAX_ERROR, normal
 
 from attention_patch import KernelError, attention, last_run
+from attention_patch.cli import doctor
 from attention_patch.cli.main import main
-from attention_patch.kernels import dispatch, record, reference, selftest
-from attention_patch.kernels.cards import PV
-from attention_patch.kernels.cuda import variants
-from attention_patch.kernels.plan import Plan
+from attention_patch.kernels import dispatch, record, selftest
+from attention_patch.kernels.backends.cuda.config import AttentionConfig
+from attention_patch.kernels.backends.cuda.jit import programs
+from attention_patch.kernels.backends.eager import reference
+from attention_patch.kernels.cards import PV, Architecture, Card
 from attention_patch.kernels.testing import fp64
+
+
+def forget_programs():
+    selftest.passed.clear()
+    programs.module.cache_clear()
+    dispatch.forget_kernels()
 
 
 @pytest.fixture
 def untested():
-    selftest.passed.clear()
-    variants.module.cache_clear()
+    forget_programs()
     yield
-    selftest.passed.clear()
-    variants.module.cache_clear()
+    forget_programs()
 
 
 def test_a_fallback_is_exact_recorded_and_logged_once(caplog):
@@ -55,39 +61,44 @@ def test_the_fallback_keeps_the_mask(monkeypatch, error):
 
 FEATURES = [{}, {"skipped": "drop"}, {"skipped": "summarize"}, {"causal": True, "mask": True, "block_mask": True}]
 FEATURES += [{"skipped": "summarize", "regroup": True, "mask": True}, {"skipped": "drop", "regroup": True}]
+FEATURES += [{"skipped": "summarize", "regroup": True, "one_order": True}]
 FEATURES += [{"skipped": "summarize", "block_size": (64, 64)}, {"block_mask": True, "block_size": (128, 64)}]
 FEATURES += [{"skipped": "drop", "block_size": (128, 64), "feature_map": name} for name in ("softmax", "relu")]
 
 
 @pytest.mark.parametrize("features", [*FEATURES, {"sequences": True}], ids=str)
-@pytest.mark.parametrize("width", [64, 128])
-def test_the_self_test_passes_right_kernels_with_room_and_fails_wrong_ones(kernel, features, width):
-    plan = Plan("sla" if "skipped" in features else kernel.mode, kernel.backend, kernel.pv)
-    trial = selftest.Trial(torch.empty(0, device=kernel.device).device, plan, torch.bfloat16, width, **features)
-    state = torch.get_rng_state()
-    assert selftest.error_of(trial, dispatch.run_kernel) < 0.7 * selftest.MAX_ERROR
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_self_test_passes_right_kernels_with_room_and_fails_wrong_ones(kernel, features, head_dim):
+    device, state = torch.empty(0, device=kernel.device).device, torch.get_rng_state()
+    case = selftest.SelfTestCase(
+        device, kernel.backend, kernel.pv, torch.bfloat16, head_dim, selftest.Features(**features)
+    )
+    out = case.run(case.inputs)
+    case.run = lambda _: out
+    assert case.error() < 0.7 * selftest.MAX_ERROR
     assert torch.equal(state, torch.get_rng_state())
-    for spoil in (lambda out: out * torch.nan, lambda out: out.roll(1, 3), lambda out: out * 1.1):
+    for spoiled in (out * torch.nan, out.roll(1, 3), out * 1.1):
+        case.run = lambda _, spoiled=spoiled: spoiled
         with pytest.raises(KernelError, match="self-test"):
-            selftest.error_of(trial, lambda *given, spoil=spoil: (spoil(dispatch.run_kernel(*given)[0]), None))
+            case.error()
 
 
 def edit_source(monkeypatch, name, old, new):
-    assert old in variants.sources()[name]
-    edited = variants.sources() | {name: variants.sources()[name].replace(old, new)}
-    monkeypatch.setattr(variants, "sources", lambda: edited)
+    assert old in programs.sources()[name]
+    edited = programs.sources() | {name: programs.sources()[name].replace(old, new)}
+    monkeypatch.setattr(programs, "sources", lambda: edited)
 
 
 def miscompile(monkeypatch):
-    edit_source(monkeypatch, "hopper.cuh", b"operand(tile, HEAD_DIM, step)", b"operand(tile, HEAD_DIM, 0)")
+    edit_source(monkeypatch, "ptx/sm90.cuh", b"make_smem_desc(tile, HEAD_DIM, k)", b"make_smem_desc(tile, HEAD_DIM, 0)")
 
 
 def break_the_source(monkeypatch):
-    edit_source(monkeypatch, "common.cuh", b"typedef", b"not C++")
+    edit_source(monkeypatch, "ptx/common.cuh", b"typedef", b"not C++")
 
 
 def break_the_launch(monkeypatch):
-    monkeypatch.setattr(variants.Attend, "threads", 4096)
+    monkeypatch.setattr(AttentionConfig, "threads", 4096)
 
 
 @pytest.mark.hopper
@@ -131,12 +142,33 @@ def test_doctor(capsys):
     card = report["cards"][0]
     assert (card["name"], card["family"], report["versions"]["torch"]) == (CARD.name, CARD.family, torch.__version__)
     assert list(card["modes"]) == ["auto", "dense", "sage2", "sage2++", "int8", "sla"]
-    assert [test["result"] for test in card["self_tests"]] == ["passed"] * sum(
-        map(len, CARD.architecture.kernels.values())
-    )
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out
     assert CARD.name in text and all(f"{row['runs']} on {row['backend']}" in text for row in card["modes"].values())
+
+
+@pytest.mark.gpu
+def test_doctor_passes_every_kernel_of_this_card():
+    results = [test["result"] for test in doctor.report()["cards"][0]["self_tests"]]
+    assert results and results == ["passed"] * sum(map(len, CARD.architecture.kernels.values()))
+
+
+def test_doctor_tests_each_kernel_and_finds_one_that_regroups_wrongly(capsys, monkeypatch):
+    def wrong_in_int8_after_regrouping(spec, layout, pv, inputs, right=reference.attend):
+        result = right(spec, layout, pv, inputs)
+        return result._replace(out=-result.out) if pv is PV.INT8 and layout.regroups else result
+
+    architecture = Architecture("Simulated", {"reference": {PV.FP8: 1, PV.INT8: 2}})
+    monkeypatch.setattr(Card, "architecture", architecture)
+    monkeypatch.setattr(reference, "SPEEDS", architecture.kernels["reference"])
+    monkeypatch.setattr(reference, "attend", wrong_in_int8_after_regrouping)
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "reference")
+    assert main(["doctor", "--json"]) == 1
+    card = json.loads(capsys.readouterr().out)["cards"][0]
+    fp8, int8 = card["self_tests"]
+    assert (fp8["pv"], fp8["result"]) == ("FP8", "passed") and 0.01 < fp8["error"] < selftest.MAX_ERROR
+    assert (int8["pv"], int8["result"]) == ("INT8", "failed") and "self-test" in int8["reason"]
+    assert card["modes"]["sla"]["pv"] == "FP8" and "INT8 kernel was set aside" in card["modes"]["sla"]["reason"]
 
 
 @pytest.mark.hopper

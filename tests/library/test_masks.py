@@ -31,14 +31,14 @@ def as_mask(visible, hiding, dtype=torch.bfloat16):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (129, 129), (1000, 1000), (700, 300), (300, 700)])
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_causal(kernel, queries, keys, head_dim):
-    q, k, v = kernel.normal(2, 2, queries, keys, head_dim)
+    q, k, v = kernel.normal(kernel.size(2, 1), 2, queries, keys, head_dim)
     kernel.assert_close(kernel(q, k, v, causal=True), fp64.attention(q, k, v, bias=causal_bias(q, k)))
 
 
 @pytest.mark.parametrize("hiding", HIDING_VALUES)
 @pytest.mark.parametrize("pattern", ["first half", "last half", "every other"])
 def test_hidden_keys_leave_no_trace(kernel, hiding, pattern):
-    q, k, v = kernel.normal(2, 2, 200, 1000, 128)
+    q, k, v = kernel.normal(2, 2, kernel.size(200, 70), 1000, 128)
     key = torch.arange(1000, device=q.device)
     visible = {"first half": key >= 500, "last half": key < 500, "every other": key % 2 == 0}[pattern]
     exact = fp64.attention(q, k[:, :, visible], v[:, :, visible])
@@ -76,8 +76,9 @@ def test_a_strong_key_under_a_strong_bias_still_counts(kernel):
 @pytest.mark.parametrize("size", [(128, 128), (128, 64), (64, 64), (192, 128), (256, 192)])
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8])
 def test_block_mask(kernel, size, dtype):
-    q, k, v = kernel.normal(2, 2, 700, 4500, 128)
-    blocks = torch.rand(2, 2, -(-700 // size[0]), -(-4500 // size[1]), device=q.device) < 0.3
+    queries, keys = kernel.size((700, 4500), (300, 900))
+    q, k, v = kernel.normal(2, 2, queries, keys, 128)
+    blocks = torch.rand(2, 2, -(-queries // size[0]), -(-keys // size[1]), device=q.device) < 0.3
     blocks[:, :, 1] = False
     out = kernel(q, k, v, block_mask=blocks.to(dtype), block_size=size)
     kernel.assert_close(out, fp64.attention(q, k, v, bias=block_bias(blocks, size, q, k)))

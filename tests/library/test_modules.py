@@ -10,7 +10,8 @@ from support import normal, poison_free_memory
 from torch.utils.checkpoint import checkpoint
 
 from attention_patch import KernelError, SageSparseLinearAttention, SparseLinearAttention, last_run
-from attention_patch.kernels import reference, trainable
+from attention_patch.kernels import selftest
+from attention_patch.kernels.backends.eager import reference
 from attention_patch.kernels.testing import fp64
 
 BLOCK_SIZES = [(64, 64), (128, 64), (64, 128), (128, 128)]
@@ -87,7 +88,7 @@ def test_scores_far_below_zero_beside_padding_and_small_gradients(device):
 
 
 def test_gradients_repeat_bit_for_bit_under_checkpointing_and_autocast(device):
-    trainable._self_test.cache_clear()
+    selftest.passed.clear()
     module = trained(SparseLinearAttention, 64, 0.2, device=device)
     inputs = [x.requires_grad_() for x in inputs_for(module, device, 1, 2, 900, 900)]
     with torch.autocast(device):
@@ -103,7 +104,8 @@ def test_untrained_it_is_top_k_and_has_the_papers_state_dict(kind):
     assert state == {"proj_l.weight": ((64, 64), torch.float32, False), "proj_l.bias": ((64,), torch.float32, False)}
     out, kept = pickle.loads(pickle.dumps(copy.deepcopy(module)))(q, k, v, return_sparsity=True)
     assert kept == 4 / 16 and fp64.error(out.detach(), fp64.sparse_attention(q, k, v, 0.75, "drop", (64, 64))) < 1e-5
-    assert module(q[:0], k[:0], v[:0]).shape == (0, 2, 200, 64)
+    out, kept = module(q[:0], k[:0], v[:0], return_sparsity=True)
+    assert (out.shape, kept) == ((0, 2, 200, 64), 1)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +138,7 @@ def assert_quantised(kernel, module, *shape, **options):
 @pytest.mark.parametrize(("head_dim", "dtype"), [(128, torch.bfloat16), (64, torch.float16), (44, torch.float32)])
 def test_the_same_weights_on_the_quantised_kernels(kernel, feature_map, head_dim, dtype):
     module = trained(SageSparseLinearAttention, head_dim, 0.15, feature_map, device=kernel.device)
-    assert_quantised(kernel, module, 2, 4, 333, 2100, dtype=dtype, key_heads=2)
+    assert_quantised(kernel, module, 2, 4, *kernel.size((333, 2100), (140, 900)), dtype=dtype, key_heads=2)
 
 
 @pytest.mark.parametrize("block_size", BLOCK_SIZES)
@@ -170,11 +172,14 @@ def test_the_quantised_module_gives_true_gradients_to_inputs_that_need_them(devi
 
 @pytest.mark.gpu
 def test_training_kernels_that_are_wrong_are_set_aside(monkeypatch):
-    right = trainable.on_triton
-    monkeypatch.setattr(trainable, "on_triton", lambda call, dtype: right(call, dtype) + call.q - call.q.detach())
+    from attention_patch.kernels.backends.triton import autograd
+
+    def with_a_wrong_gradient(spec, layout, inputs, right=autograd.attend):
+        return right(spec, layout, inputs) + (inputs.q - inputs.q.detach())
+
+    monkeypatch.setattr(autograd, "attend", with_a_wrong_gradient)
     module, inputs = trained(SparseLinearAttention, 64, 0.3, device="cuda"), normal(1, 1, 200, 500, 64, device="cuda")
-    trainable._self_test.cache_clear()
+    selftest.passed.clear()
     out = module(*inputs).detach()
-    trainable._self_test.cache_clear()
     assert last_run().backend == "blockwise" and "self-test" in last_run().reason
     assert fp64.error(out, formula(module, *inputs).detach()) < 0.005

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from attention_patch.kernels import cards
-from attention_patch.kernels.call import MODES
+from attention_patch.kernels.backends.base import Plan
+from attention_patch.kernels.call.spec import MODES
+from attention_patch.kernels.call.validate import Options, validate
 from attention_patch.kernels.cards import PV, Card
-from attention_patch.kernels.describe import describe
-from attention_patch.kernels.machine import Machine
-from attention_patch.kernels.plan import Plan, Refusal, plan
+from attention_patch.kernels.planner.machine import Machine
+from attention_patch.kernels.planner.plan import Refusal, plan
 from tools.checkout import ROOT
 
 CARDS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
@@ -21,10 +22,16 @@ def machine(sm=90, nvrtc=(13, 0), triton="3.6.0", **others):
     return Machine(Card("Some Card", sm, CARDS.get(sm, 50)), nvrtc, triton, **others)
 
 
-def planned(on=None, shape=(1, 12, 32760, 32760, 128), dtype=torch.bfloat16, **options):
+def planned(on=None, shape=(1, 12, 32760, 32760, 128), dtype=torch.bfloat16, mask=None, block_mask=None, **options):
     batch, heads, queries, keys, head_dim = shape
     q, k = (torch.empty(batch, heads, n, head_dim, dtype=dtype, device="meta") for n in (queries, keys))
-    return plan(describe(q, k, k, **{"regroup": False} | options), on or machine())
+    spec, _ = validate(q, k, k, Options(**{"regroup": False} | options), mask, block_mask)
+    return plan(spec, on or machine())
+
+
+def plan_of(mode, backend="torch", pv=None, reason=None):
+    """Plans are compared without their layouts."""
+    return Plan(mode, backend, pv, reason, layout=None)
 
 
 def documented_table():
@@ -40,12 +47,12 @@ def documented_table():
 @pytest.mark.parametrize(("sm", "row"), documented_table())
 def test_every_mode_on_every_card_is_as_documented(sm, row):
     assert Card("card", sm).family == row["family"]
-    assert planned(machine(sm), mode="dense") == Plan("dense")
+    assert planned(machine(sm), mode="dense") == plan_of("dense")
     for mode in ("auto", "sage2", "sage2++", "int8", "sla"):
         chosen, cell = planned(machine(sm), mode=mode, sparsity=0.9), row[mode]
         pv = cell.split()[0].replace("FP8/16", "FP8_HALF")
         if cell.startswith("dense"):
-            assert (chosen.mode, chosen.backend) == ("dense", None) and chosen.reason
+            assert (chosen.mode, chosen.backend) == ("dense", "torch") and chosen.reason
         else:
             assert (chosen.backend, chosen.pv.name) == (row["back end"], pv)
             assert bool(chosen.reason) == ("as sage2" in cell)
@@ -67,7 +74,7 @@ def test_every_architecture_is_documented():
 def test_devices_without_kernels_are_refused_by_name(card, mode):
     chosen = planned(Machine(card, (13, 0), "3.6.0"), mode=mode)
     assert card.family == "none"
-    assert chosen == Plan("dense") if mode == "dense" else isinstance(chosen, Refusal) and card.name in chosen.reason
+    assert chosen == plan_of("dense") if mode == "dense" else isinstance(chosen, Refusal) and card.name in chosen.reason
 
 
 def test_an_amd_card_is_not_mistaken_for_hopper(monkeypatch):
@@ -83,7 +90,7 @@ def test_missing_compilers(sm, mode):
     assert planned(machine(sm, triton=None), mode=mode) == planned(machine(sm), mode=mode)
     for nvrtc, cause in ((None, "NVRTC"), ((11, 8), "CUDA 12")):
         chosen = planned(machine(sm, nvrtc), mode=mode, sparsity=0.9)
-        assert chosen.backend in ("triton", None) and cause in chosen.reason
+        assert chosen.backend in ("triton", "torch") and cause in chosen.reason
         assert chosen.backend == "triton" or mode != "sla"
         refusal = planned(machine(sm, nvrtc, None), mode=mode)
         assert isinstance(refusal, Refusal) and cause in refusal.reason and "Triton" in refusal.reason
@@ -104,10 +111,10 @@ def test_old_nvrtc(sm, nvrtc, mode, runs):
 
 
 def test_a_kernel_that_was_set_aside_gives_way_with_its_reason():
-    on = machine(89, set_aside={("mma", PV.FP8_HALF): "it failed"})
-    assert planned(on, mode="sage2++") == Plan("sage2", "mma", PV.FP8, "it failed")
+    on = machine(89, disabled={("mma", PV.FP8_HALF): "it failed"})
+    assert planned(on, mode="sage2++") == plan_of("sage2", "mma", PV.FP8, "it failed")
     assert planned(on, mode="sage2++", strict=True) == Refusal("it failed")
-    assert planned(on, mode="int8") == Plan("int8", "mma", PV.INT8)
+    assert planned(on, mode="int8") == plan_of("int8", "mma", PV.INT8)
 
 
 def test_a_forced_back_end_that_the_card_lacks():
@@ -117,8 +124,8 @@ def test_a_forced_back_end_that_the_card_lacks():
 @pytest.mark.parametrize("shape", [(8, 28, 1024, 1024, 128), (1, 24, 512, 32760, 128), (1, 1, 100, 100, 64)])
 def test_small_calls_go_dense_unless_insisted_on(shape):
     for options in ({"mode": "sage2"}, {"mode": "auto"}, {"mode": "auto", "strict": True}):
-        assert planned(shape=shape, **options) == Plan("dense", reason="exact attention is as fast for this call")
-    kernel = Plan("sage2", "wgmma", PV.FP8)
+        assert planned(shape=shape, **options) == plan_of("dense", reason="exact attention is as fast for this call")
+    kernel = plan_of("sage2", "wgmma", PV.FP8)
     assert planned(shape=shape, mode="sage2", strict=True) == kernel
     assert planned(machine(forced_backend="wgmma"), shape=shape, mode="sage2") == kernel
 

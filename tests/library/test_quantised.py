@@ -13,7 +13,7 @@ from attention_patch.kernels.testing import fp64
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_unit_normal(kernel, dtype, head_dim):
-    q, k, v = kernel.normal(2, 3, 1001, 1503, head_dim, dtype=dtype)
+    q, k, v = kernel.normal(2, 3, kernel.size(1001, 201), 1503, head_dim, dtype=dtype)
     out, exact = kernel(q, k, v), fp64.attention(q, k, v)
     kernel.assert_close(out, exact)
     assert fp64.error(out, exact) > kernel.max_error / 2, "too exact to have been quantised"
@@ -49,7 +49,7 @@ def test_grouped_queries_whose_key_heads_have_their_own_offsets(kernel):
 @pytest.mark.parametrize("head_dim", [64, 80, 128])
 @pytest.mark.parametrize("k_offset", [0, 3])
 def test_lse_is_that_of_the_true_scores(kernel, head_dim, k_offset):
-    q, k, v = kernel.normal(2, 4, 333, 1500, head_dim, key_heads=2)
+    q, k, v = kernel.normal(2, 4, kernel.size(333, 70), 1500, head_dim, key_heads=2)
     k += k_offset
     out, lse = kernel(q, k, v, return_lse=True)
     assert torch.equal(out, kernel(q, k, v))
@@ -63,7 +63,7 @@ def test_all_keys_equal(kernel):
 
 
 def test_every_short_key_length(kernel):
-    q, k, v = kernel.normal(1, 2, 70, 257, 128)
+    q, k, v = kernel.normal(1, kernel.size(2, 1), 70, 257, 128)
     for keys in range(1, 258):
         short = q, k[:, :, :keys], v[:, :, :keys]
         assert fp64.error(kernel(*short), fp64.attention(*short)) <= kernel.max_error, keys
@@ -189,7 +189,7 @@ def test_a_long_flat_tail_behind_one_strong_key(kernel):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_scores_that_span_thousands_of_octaves(kernel, order):
+def test_scores_that_span_thousands_of_powers_of_two(kernel, order):
     q, k, v = kernel.normal(1, 1, 64, 2048, 64)
     q[:] = 10
     k[:] = (order * torch.arange(16.0)).repeat_interleave(128)[:, None]
@@ -197,7 +197,7 @@ def test_scores_that_span_thousands_of_octaves(kernel, order):
 
 
 def test_no_drift_at_260_000_keys(kernel):
-    q, k, v = kernel.normal(1, 1, 32, 260_000, 128)
+    q, k, v = kernel.normal(1, 1, 32, 260_000, kernel.size(128, 32))
     k, v = k + 20, v + 1
     short = q, k[:, :, :4000], v[:, :, :4000]
     long_error = fp64.error(kernel(q, k, v), fp64.attention(q, k, v))

@@ -5,29 +5,23 @@ import random
 import pytest
 import torch
 
-from attention_patch.kernels import regroup
-from attention_patch.kernels.cuda import regroup as cuda_regroup
+from attention_patch.kernels import dispatch
+from attention_patch.kernels.backends.eager.regroup import SUMMARY_PROBES, query_probes
+from attention_patch.kernels.call.validate import Options, validate
 from attention_patch.kernels.testing import fp64
 
 
-@pytest.fixture
-def orders(monkeypatch):
-    """The latest call's order of queries and of keys, and the queries that its summaries were fitted to."""
-    latest = []
-    for module in (regroup, cuda_regroup):
-
-        def spy(call, *arguments, group=module.group):
-            grouping = group(call, *arguments)
-            latest[:] = *grouping[:2], regroup.query_probes(call)[:, :, : regroup.SUMMARY_PROBES]
-            return grouping
-
-        monkeypatch.setattr(module, "group", spy)
-    return latest
+def orders_of(kernel, q, k, v, **options):
+    """A call's order of queries and of keys, and the queries that its summaries were fitted to."""
+    spec, inputs = validate(q, k, v, Options("sla", strict=True, **options))
+    with kernel.alone():
+        call = dispatch.prepare(spec, inputs)
+    return *call.prepared.grouping[:2], query_probes(call.kernel.plan.layout, inputs)[:, :, :SUMMARY_PROBES]
 
 
 def mixed_kinds(kernel, tokens, kinds, head_dim, queries=None):
     """Each query attends almost only to the keys of its own kind, which lie anywhere."""
-    q, k, v = kernel.normal(1, 2, queries or tokens, tokens, head_dim)
+    q, k, v = kernel.normal(1, kernel.size(2, 1), queries or tokens, tokens, head_dim)
     # The kinds lie on a grid with unequal sides, as features of different strengths would.
     sides = torch.linalg.qr(torch.randn(head_dim, head_dim))[0][:4] * torch.tensor([[6.0], [4.5], [3.5], [2.7]])
     of_keys = torch.randperm(tokens) % kinds
@@ -38,9 +32,10 @@ def mixed_kinds(kernel, tokens, kinds, head_dim, queries=None):
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
-@pytest.mark.parametrize("queries", [None, 2048], ids=["one order", "two"])
-def test_it_finds_the_keys_that_top_k_alone_cannot(kernel, head_dim, queries):
-    q, k, v = mixed_kinds(kernel, 4096, 16, head_dim, queries)
+@pytest.mark.parametrize("has_one_order", [True, False], ids=["one order", "two"])
+def test_it_finds_the_keys_that_top_k_alone_cannot(kernel, head_dim, has_one_order):
+    keys = kernel.size(4096, 2048)
+    q, k, v = mixed_kinds(kernel, keys, 16, head_dim, None if has_one_order else keys // 2)
     exact = fp64.attention(q, k, v)
     plain, regrouped = (kernel(q, k, v, "sla", sparsity=0.75, regroup=on) for on in (False, True))
     assert fp64.error(regrouped, exact) < 0.06 < 0.4 < fp64.error(plain, exact)
@@ -48,9 +43,10 @@ def test_it_finds_the_keys_that_top_k_alone_cannot(kernel, head_dim, queries):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_calls_are_sla_on_a_permutation(kernel, orders, seed):
+def test_random_calls_are_sla_on_a_permutation(kernel, seed):
     pick = random.Random(seed)
-    key_heads, queries, keys = pick.randint(1, 2), pick.randint(300, 1500), pick.randint(2000, 5000)
+    key_heads, queries = pick.randint(1, 2), pick.randint(300, kernel.size(1500, 400))
+    keys = pick.randint(*kernel.size((2000, 5000), (1600, 2000)))
     heads, queries = (key_heads, keys // 2) if seed % 2 else (key_heads * pick.choice([1, 3]), queries)
     keys = queries if seed % 2 else keys
     shape = pick.randint(1, 2), heads, queries, keys, pick.choice([40, 64, 128])
@@ -60,6 +56,7 @@ def test_random_calls_are_sla_on_a_permutation(kernel, orders, seed):
     skipped = pick.choice(["drop", "summarize"])
     out = kernel(q, k, v, "sla", sparsity=0.7, skipped=skipped, regroup=True, **blocks)
 
+    orders = orders_of(kernel, q, k, v, sparsity=0.7, skipped=skipped, **blocks)
     for order in orders[:2]:
         positions = torch.arange(order.shape[2], device=order.device)
         assert (order.sort().values == positions).all() and (order != positions).any()
@@ -71,7 +68,7 @@ def test_random_calls_are_sla_on_a_permutation(kernel, orders, seed):
 @pytest.mark.parametrize("scale", [0.125, -0.125])
 def test_summaries_are_exact_where_the_queries_agree(kernel, scale):
     """Plain means lose most of a skipped block's weight here."""
-    q, k, v = kernel.normal(1, 2, 2000, 2000, 64)
+    q, k, v = kernel.normal(1, kernel.size(2, 1), 2000, 2000, 64)
     q[:], v = 1.5 * q[:, :, :1], v + k
     mask = torch.randn(2000).to(q).masked_fill(torch.arange(2000, device=q.device) % 7 == 0, -torch.inf)
     exact, options = fp64.attention(q, k, v, scale, mask), {"sparsity": 0.9, "scale": scale, "mask": mask}
@@ -96,8 +93,9 @@ def test_hidden_keys_change_nothing(kernel):
 
 
 @pytest.mark.parametrize("fill", [0, 3e4, torch.inf, torch.nan])
-def test_tokens_that_cannot_be_told_apart_are_still_each_taken_once(kernel, orders, fill):
+def test_tokens_that_cannot_be_told_apart_are_still_each_taken_once(kernel, fill):
     q, k, v = kernel.normal(1, 1, 700, 3000, 64)
     out = kernel(q.fill_(fill), k.fill_(fill), v, "sla", regroup=True)
+    orders = orders_of(kernel, q, k, v)
     assert all((order.sort().values == torch.arange(order.shape[2], device=q.device)).all() for order in orders[:2])
     assert out.isfinite().all() == q.isfinite().all()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_patch import last_run
-from attention_patch.kernels.blocks import MAX_PINNED_RANGES, Blocks
+from attention_patch.kernels.call.blocks import MAX_PINNED_RANGES, Blocks
 from attention_patch.kernels.testing import fp64
 
 both_kinds = pytest.mark.parametrize("skipped", ["drop", "summarize"])
@@ -23,13 +23,13 @@ def assert_matches(kernel, q, k, v, sparsity, skipped, **blocks):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_unit_normal(kernel, skipped, dtype, head_dim):
-    assert_matches(kernel, *kernel.normal(2, 2, 1100, 2600, head_dim, dtype=dtype), 0.8, skipped)
+    assert_matches(kernel, *kernel.normal(2, 2, kernel.size(1100, 140), 2600, head_dim, dtype=dtype), 0.8, skipped)
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_random_shapes(kernel, seed):
     pick = random.Random(seed)
-    key_heads, queries, keys = pick.randint(1, 2), pick.randint(16, 1300), pick.randint(129, 5000)
+    key_heads, queries, keys = pick.randint(1, 2), pick.randint(16, kernel.size(1300, 300)), pick.randint(129, 5000)
     heads = key_heads * pick.choice([1, 3])
     inputs = kernel.normal(pick.randint(1, 2), heads, queries, keys, pick.choice([64, 128]), key_heads=key_heads)
     assert_matches(kernel, *inputs, pick.uniform(0.05, 0.98), pick.choice(["drop", "summarize"]))
@@ -38,7 +38,7 @@ def test_random_shapes(kernel, seed):
 @both_kinds
 @pytest.mark.parametrize("keys", [16_385, 20_160, 33_600])
 def test_blocks_that_differ_over_several_tiles_of_summaries(kernel, skipped, keys):
-    q, k, v = kernel.normal(1, 2, 300, keys, 64)
+    q, k, v = kernel.normal(1, 2, kernel.size(300, 40), keys, 64)
     for x in (k, v):
         x += torch.randn(1, 2, keys // 128 + 1, 64).to(x).repeat_interleave(128, 2)[:, :, :keys] / 2
     assert_matches(kernel, q, k, v, 0.9, skipped)
@@ -89,20 +89,22 @@ def test_padding_is_neither_chosen_nor_summarised(kernel, skipped):
 
 @both_kinds
 def test_unequal_lengths_with_more_queries_than_one_router_takes(kernel, skipped):
-    assert_matches(kernel, *kernel.normal(1, 1, 4680, 9360, 64), 0.9, skipped)
+    assert_matches(kernel, *kernel.normal(1, 1, kernel.size(4680, 520), 9360, 64), 0.9, skipped)
 
 
 @both_kinds
 @pytest.mark.parametrize("block_size", [(128, 64), (64, 128), (64, 64)])
 @pytest.mark.parametrize(("keys", "head_dim"), [(9000, 64), (1400, 128), (1500, 128)])
 def test_blocks_of_64(kernel, skipped, block_size, keys, head_dim):
-    assert_matches(kernel, *kernel.normal(1, 2, 450, keys, head_dim), 0.82, skipped, block_size=block_size)
+    assert_matches(
+        kernel, *kernel.normal(1, 2, kernel.size(450, 140), keys, head_dim), 0.82, skipped, block_size=block_size
+    )
 
 
 @pytest.mark.parametrize("regroup", [False, True])
 def test_every_row_sees_a_prefix_that_is_to_be_kept(kernel, regroup):
     """Its block's mean hides it from the router, so top-k alone would lose it."""
-    q, k, v = kernel.normal(1, 1, 640, 19 + 8192, 64)
+    q, k, v = kernel.normal(1, 1, kernel.size(640, 384), 19 + 8192, 64)
     q[..., 0], k[:, :, :19, 0], k[:, :, 19:128, 0], v[:, :, :19] = 8, 10, -8, 5
     exact = fp64.attention(q, k, v)
     assert fp64.error(kernel(q, k, v, "sla", sparsity=0.9), exact) > 0.5
@@ -112,10 +114,10 @@ def test_every_row_sees_a_prefix_that_is_to_be_kept(kernel, regroup):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_ranges_to_keep(kernel, seed):
     pick = random.Random(seed)
-    tokens = pick.randint(1500, 2000)
+    tokens = pick.randint(*kernel.size((1500, 2000), (1000, 1200)))
     keep = [(start, start + pick.randint(0, 140)) for start in pick.sample(range(tokens - 140), pick.randint(1, 3))]
     blocks = {"keep": keep + [(tokens - 3, tokens)] * (seed % 2), "block_size": (128, pick.choice([64, 128]))}
-    inputs = kernel.normal(2, 2, tokens, tokens, 64, key_heads=pick.randint(1, 2))
+    inputs = kernel.normal(kernel.size(2, 1), 2, tokens, tokens, 64, key_heads=pick.randint(1, 2))
     assert_matches(kernel, *inputs, 0.8, pick.choice(["drop", "summarize"]), **blocks)
 
 

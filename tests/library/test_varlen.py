@@ -8,7 +8,7 @@ import torch
 from support import poison_free_memory
 
 from attention_patch import attention_varlen, last_run
-from attention_patch.kernels.cuda import driver
+from attention_patch.kernels.backends.cuda.jit import driver
 from attention_patch.kernels.testing import fp64
 
 
@@ -60,7 +60,7 @@ def test_the_whole_batch_is_one_launch(monkeypatch):
     monkeypatch.setattr(driver.Module, "launch", lambda _, name, *__: launched.append(name))
     attention_varlen(*inputs, mode="sage2", strict=True)
     assert last_run().backend == "wgmma"
-    assert launched == ["measure_tiles", "find_centres", "pack_tiles", "find_offsets", "attend"]
+    assert launched == ["kv_tile_stats", "kv_channel_stats", "quantise_kv", "compute_v_offsets", "attention_fwd"]
 
 
 def test_a_captured_graph_follows_new_lengths(kernel):

@@ -1,0 +1,257 @@
+"""Every program that can be compiled, and the constants that it shares with its launcher. csrc/ gets them as macros.
+
+No program depends on a length, so a new length never compiles anything.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ...call.blocks import MAX_PINNED_RANGES, MAX_SPARSE_TILES, SPARSE_BLOCK_SIZES, TILE
+from ...call.linear_branch import EPSILON, FEATURE_MAPS
+from ...cards import PV
+from ..arithmetic import GENTLE_SLOPE, P_MAX, P_MAX_BYTE, V_MAX
+from ..eager.regroup import POWER_STEPS, PROBES, SUMMARY_PROBES
+
+HEAD_DIMS = (64, 128)
+DENSE_BLOCK_M = 192
+CORE_BYTES = 128
+"""A core matrix: 8 rows of 16 bytes."""
+
+SELECT_THREADS = 256
+SELECT_WARPS = SELECT_THREADS // 32
+SELECT_SMEM_BYTES = 4 * MAX_SPARSE_TILES
+"""`select_topk_blocks` ranks a query block's key tiles in shared memory, at four bytes each."""
+
+SKETCH_THREADS = 256
+SKETCH_TOKENS = 1024
+LONG_SPLIT_THREADS = 1024
+SHORT_SPLIT_THREADS = 128
+FIT_WARPS = 4
+
+PV_IDS = {pv: index for index, pv in enumerate(PV)}
+FEATURE_MAP_IDS = {name: index for index, name in enumerate(FEATURE_MAPS)}
+
+Defines = dict[str, float]
+_FEATURE_MAP_DEFINES: Defines = {f"FEATURE_MAP_{name.upper()}": index for name, index in FEATURE_MAP_IDS.items()}
+
+
+def _input_defines(head_dim: int, bf16: bool) -> Defines:
+    """What every program needs to read the caller's tensors."""
+    return {"HEAD_DIM": head_dim, "BF16": bf16, "MAX_PINNED_RANGES": MAX_PINNED_RANGES}
+
+
+@dataclass(frozen=True)
+class PrepareConfig:
+    """The kernels that pack tiles (csrc/layout/kv_tile.cuh) for one kind of attention kernel."""
+
+    sm: int
+    wgmma: bool
+    pv: PV
+    head_dim: int
+    bf16: bool
+    block_n: int = TILE
+    """Keys per tile."""
+
+    source = "prepare/prepare.cu"
+
+    @property
+    def threads(self) -> int:
+        """A warp for each 16 keys, in all but the kernels that select blocks."""
+        return 2 * self.block_n
+
+    @property
+    def ones_in_tile(self) -> bool:
+        """Whether V is followed by rows of ones, which give the softmax its row sums."""
+        return self.wgmma and self.pv in (PV.FP8, PV.FP8_HALF)
+
+    def tile_bytes(self, has_mask: bool) -> int:
+        key_bytes = self.head_dim * (3 if self.pv is PV.FP16 else 2) + 8 * self.ones_in_tile + 4 * has_mask
+        return self.block_n * key_bytes + CORE_BYTES
+
+    @property
+    def tile_defines(self) -> Defines:
+        """What the kernels that write a tile and those that read it must agree on."""
+        return {
+            **_input_defines(self.head_dim, self.bf16),
+            **{f"PV_{pv.name}": index for pv, index in PV_IDS.items()},
+            "PV": PV_IDS[self.pv],
+            "WGMMA": self.wgmma,
+            "BLOCK_N": self.block_n,
+        }
+
+    @property
+    def defines(self) -> Defines:
+        return {
+            **self.tile_defines,
+            "V_MAX": V_MAX[self.pv],
+            "PREPARE_THREADS": self.threads,
+            "SELECT_THREADS": SELECT_THREADS,
+        }
+
+    @property
+    def kernels(self) -> dict[str, int]:
+        return {
+            "kv_tile_stats": 0,
+            "kv_channel_stats": 0,
+            "select_topk_blocks": SELECT_SMEM_BYTES,
+            "select_masked_blocks": 0,
+            "quantise_kv": 0,
+            "compute_v_offsets": 0,
+            "quantise_summaries": 0,
+        }
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    tiles: PrepareConfig
+    block_m: int
+    """Queries per CTA."""
+    has_mask: bool
+    """Whether it takes masks, summaries and mixed lengths."""
+
+    @classmethod
+    def choose(cls, tiles: PrepareConfig, query_block_size: int | None, masked: bool) -> AttentionConfig:
+        """`query_block_size` is that of a call with block lists, and None for any other."""
+        # 192 rows keep the tensor cores busier, but FP16 tiles leave no room for Q in shared memory.
+        block_m = query_block_size or (TILE if tiles.pv is PV.FP16 and tiles.head_dim == 128 else DENSE_BLOCK_M)
+        # Only the tile's ones make padding harmless without a mask.
+        return cls(tiles, block_m, has_mask=block_m == 64 or masked or not tiles.ones_in_tile)
+
+    @property
+    def sm(self) -> int:
+        return self.tiles.sm
+
+    @property
+    def source(self) -> str:
+        return "attention/fwd_sm90_wgmma.cu" if self.tiles.wgmma else "attention/fwd_sm80_mma.cu"
+
+    @property
+    def threads(self) -> int:
+        """A warp for each 16 rows and, on wgmma, a warpgroup for the producer."""
+        return 2 * self.block_m + 128 * self.tiles.wgmma
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.tiles.tile_bytes(self.has_mask)
+
+    @property
+    def q_in_smem(self) -> bool:
+        # With INT8 PV on wgmma there are registers enough, but ptxas 13.0 lets the probabilities overwrite Q.
+        tight = self.block_m == DENSE_BLOCK_M and (self.tiles.head_dim == 128 or not self.tiles.wgmma)
+        return tight or (self.tiles.wgmma and self.tiles.pv is PV.INT8)
+
+    @property
+    def ctas_per_sm(self) -> int:
+        """On wgmma."""
+        return 2 if self.block_m == 64 else 1
+
+    @property
+    def stages(self) -> int:
+        if not self.tiles.wgmma:
+            return 2
+        return (3 if self.block_m == 64 else 5) * TILE // self.tiles.block_n
+
+    @property
+    def smem_bytes(self) -> int:
+        # On wgmma, each stage's barriers follow its tile.
+        stage_bytes = self.tile_bytes + CORE_BYTES * self.tiles.wgmma
+        q_bytes = (self.tiles.head_dim // 32 + 1) * 16 * 2 * self.block_m
+        return self.stages * stage_bytes + q_bytes * self.q_in_smem
+
+    @property
+    def defines(self) -> Defines:
+        pv = self.tiles.pv
+        fp8_bits = {"P_MAX_BYTE": P_MAX_BYTE[pv], "GENTLE_SLOPE": GENTLE_SLOPE} if self.tiles.ones_in_tile else {}
+        return {
+            **self.tiles.tile_defines,
+            **_FEATURE_MAP_DEFINES,
+            **fp8_bits,
+            "P_MAX_LOG2": math.log2(P_MAX[pv]),
+            "LINEAR_EPSILON": EPSILON,
+            "BLOCK_M": self.block_m,
+            "HAS_MASK": self.has_mask,
+            "Q_IN_SMEM": self.q_in_smem,
+            "CTAS_PER_SM": self.ctas_per_sm,
+            "STAGES": self.stages,
+            "SMEM_BYTES": self.smem_bytes,
+        }
+
+    @property
+    def kernels(self) -> dict[str, int]:
+        return {"attention_fwd": self.smem_bytes}
+
+
+@dataclass(frozen=True)
+class RegroupConfig:
+    sm: int
+    head_dim: int
+    bf16: bool
+
+    source = "regroup/regroup.cu"
+    kernels: ClassVar[dict[str, int]] = dict.fromkeys(
+        ("sketch_separate", "sketch_shared", "split_long_runs", "split_short_runs", "fit_summaries"), 0
+    )
+
+    @classmethod
+    def matching(cls, tiles: PrepareConfig) -> RegroupConfig:
+        return cls(tiles.sm, tiles.head_dim, tiles.bf16)
+
+    @property
+    def defines(self) -> Defines:
+        return {
+            **_input_defines(self.head_dim, self.bf16),
+            "PROBES": PROBES,
+            "SUMMARY_PROBES": SUMMARY_PROBES,
+            "POWER_STEPS": POWER_STEPS,
+            "SKETCH_THREADS": SKETCH_THREADS,
+            "SKETCH_TOKENS": SKETCH_TOKENS,
+            "LONG_SPLIT_THREADS": LONG_SPLIT_THREADS,
+            "SHORT_SPLIT_THREADS": SHORT_SPLIT_THREADS,
+            "FIT_WARPS": FIT_WARPS,
+            "MAX_BLOCK_N": max(SPARSE_BLOCK_SIZES),
+        }
+
+
+@dataclass(frozen=True)
+class KvSumsConfig:
+    """The keys' half of SLA's linear branch."""
+
+    sm: int
+    head_dim: int
+    bf16: bool
+
+    source = "linear/kv_sums.cu"
+    kernels: ClassVar[dict[str, int]] = {"linear_kv_sums": 0}
+
+    @classmethod
+    def matching(cls, tiles: PrepareConfig) -> KvSumsConfig:
+        return cls(tiles.sm, tiles.head_dim, tiles.bf16)
+
+    @property
+    def threads(self) -> int:
+        """A warp for each 16 features."""
+        return 2 * self.head_dim
+
+    @property
+    def defines(self) -> Defines:
+        return {**_input_defines(self.head_dim, self.bf16), **_FEATURE_MAP_DEFINES, "KV_SUMS_THREADS": self.threads}
+
+
+Config = PrepareConfig | AttentionConfig | RegroupConfig | KvSumsConfig
+
+
+def all_variants(sm: int, backend: str, pv: PV) -> Iterator[Config]:
+    """Every program that a call on this kernel can need."""
+    for head_dim, bf16, block_n in itertools.product(HEAD_DIMS, (False, True), SPARSE_BLOCK_SIZES):
+        tiles = PrepareConfig(sm, backend == "wgmma", pv, head_dim, bf16, block_n)
+        yield tiles
+        query_block_sizes = (*SPARSE_BLOCK_SIZES, None) if block_n == TILE else SPARSE_BLOCK_SIZES
+        kinds = itertools.product(query_block_sizes, (False, True))
+        yield from dict.fromkeys(AttentionConfig.choose(tiles, *kind) for kind in kinds)
+        if block_n == TILE:
+            yield from (RegroupConfig.matching(tiles), KvSumsConfig.matching(tiles))

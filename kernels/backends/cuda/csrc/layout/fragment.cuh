@@ -1,0 +1,49 @@
+// Rows of 16-bit elements as the tensor cores take them. A warp takes 16 rows: lane 4g + t holds rows g and g + 8,
+// and of each the chunks t, t + 4, ... Both operands of an MMA use that order of channels, so it needs no shuffle.
+// Throughout the kernels, g and t are the PTX manual's groupID and threadID_in_group, and r picks one of the two rows.
+#pragma once
+#include "layout/tensor_view.cuh"
+
+constexpr int LANE_CHUNKS = HEAD_DIM / 32;
+constexpr int LANE_CHANNELS = HEAD_DIM / 4;
+
+// A lane's quarter of one row.
+struct RowFragment {
+  Chunk chunk[LANE_CHUNKS];
+};
+
+DEV RowFragment load_row_fragment(const char* row, int chunks) {
+  RowFragment fragment;
+  UNROLL
+  for (int i = 0; i < LANE_CHUNKS; i++)
+    fragment.chunk[i] = load_chunk(row, 4 * i + threadIdx.x % 4, chunks);
+  return fragment;
+}
+
+DEV RowFragment pack_row_fragment(const float (&x)[LANE_CHANNELS], float factor) {
+  RowFragment fragment;
+  UNROLL
+  for (int i = 0; i < LANE_CHANNELS; i += 2)
+    fragment.chunk[i / 8].pair[i / 2 % 4] = pack_x2(x[i] * factor, x[i + 1] * factor);
+  return fragment;
+}
+
+// Adds A B to c_upper[0..1], of row g, and c_lower[0..1], of row g + 8.
+DEV void mma_m16n8k16(float* c_upper, float* c_lower, const u32* a_upper, const u32* a_lower, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c_upper[0]), "+f"(c_upper[1]), "+f"(c_lower[0]), "+f"(c_lower[1])
+      : "r"(a_upper[0]), "r"(a_lower[0]), "r"(a_upper[1]), "r"(a_lower[1]), "r"(b0), "r"(b1));
+}
+
+// Adds the dot products of the lane's two rows of A with rows 2t and 2t + 1 of B, of the eight that the warp holds.
+DEV void add_dot_products(float* c_upper, float* c_lower, const RowFragment (&a)[2], const RowFragment& b) {
+  UNROLL
+  for (int i = 0; i < LANE_CHUNKS; i++) {
+    UNROLL
+    for (int pair = 0; pair < 4; pair += 2) {
+      mma_m16n8k16(c_upper, c_lower, a[0].chunk[i].pair + pair, a[1].chunk[i].pair + pair, b.chunk[i].pair[pair],
+                   b.chunk[i].pair[pair + 1]);
+    }
+  }
+}

@@ -1,0 +1,81 @@
+// A packed tile of BLOCK_N keys, and the fragments that go with it. config.py mirrors the sizes.
+// The tile is what the tensor cores read, byte for byte, so a plain copy loads it:
+//
+//   K       BLOCK_N x HEAD_DIM INT8, a row per key
+//   V       HEAD_DIM x BLOCK_N of PV's type, a row per channel
+//   ones    only with ONES_IN_TILE: eight more rows of V, with 1 for a key and 0 for padding
+//   header  a TileHeader, padded to CORE_BYTES
+//   bias    only for a kernel with HAS_MASK: a float per key, in log2 units
+//
+// K, V and the ones are stored as core matrices of 8 rows x 16 bytes, in row-major order of core matrices.
+#pragma once
+#include "ptx/convert.cuh"
+
+// PV says how P times V is computed. PV_FP8_HALF accumulates each tile in fp16.
+// P_MAX is the probability of a tile's best key, and V_MAX its largest value: see backends/arithmetic.py.
+static_assert(PV == PV_FP8 || PV == PV_FP8_HALF || PV == PV_INT8 || PV == PV_FP16, "PV must be one of the PV_ macros");
+static_assert(!WGMMA || PV != PV_FP16, "PV must be of 8 bits on wgmma");
+static_assert(BLOCK_N == 64 || BLOCK_N == 128, "BLOCK_N must be 64 or 128");
+
+// The tensor cores sum the rounded probabilities as eight more channels of V, so that their rounding cancels. INT8's
+// are summed before rounding instead, so that the many that round to zero still count, at V's mean.
+#define ROW_SUM_BY_MMA (PV != PV_INT8)
+// On wgmma those channels are part of the tile.
+#define ONES_IN_TILE (WGMMA && ROW_SUM_BY_MMA)
+
+constexpr int V_BYTES = PV == PV_FP16 ? 2 : 1;
+constexpr int CORE_BYTES = 128;
+
+constexpr int TILE_V_OFFSET = BLOCK_N * HEAD_DIM;
+constexpr int TILE_ONES_OFFSET = TILE_V_OFFSET + HEAD_DIM * BLOCK_N * V_BYTES;
+constexpr int TILE_HEADER_OFFSET = TILE_ONES_OFFSET + ONES_IN_TILE * 8 * BLOCK_N;
+constexpr int TILE_BIAS_OFFSET = TILE_HEADER_OFFSET + CORE_BYTES;
+constexpr int TILE_BYTES_WITHOUT_BIAS = TILE_BIAS_OFFSET;
+constexpr int TILE_BYTES_WITH_BIAS = TILE_BIAS_OFFSET + 4 * BLOCK_N;
+
+struct TileHeader {
+  float k_scale;
+  float v_scale_log2;
+  float v_tile_inv_scale;  // 2^-v_scale_log2, which V was multiplied by to fill its type's range
+  float has_bias;
+};
+
+DEV TileHeader load_header(u32 tile) {
+  const float2 first = ld_shared_f32x2(tile + TILE_HEADER_OFFSET);
+  const float2 second = ld_shared_f32x2(tile + TILE_HEADER_OFFSET + 8);
+  return {first.x, first.y, second.x, second.y};
+}
+
+// A lane's fragments: its scores, its probabilities as A operands, and its share of one tile's P V.
+// With ROW_SUM_BY_MMA, the last four accumulators hold P's row sums.
+constexpr int LANE_SCORES = BLOCK_N / 2;
+constexpr int LANE_ACC = HEAD_DIM / 2 + ROW_SUM_BY_MMA * 4;
+typedef u32 Scores[LANE_SCORES];
+typedef u32 Probs[LANE_SCORES / 4 * V_BYTES];
+
+#if PV == PV_FP8_HALF
+typedef u32 TileAcc[LANE_ACC / 2];
+DEV float acc_to_float(const TileAcc& acc, int i) {
+  return i % 2 ? unpack_f16x2(acc[i / 2]).y : unpack_f16x2(acc[i / 2]).x;
+}
+#elif PV == PV_INT8
+typedef u32 TileAcc[LANE_ACC];
+// mma.sync starts its integer accumulators at MAGIC_BITS, which spares them a conversion that is slow on Ampere.
+DEV float acc_to_float(const TileAcc& acc, int i) { return WGMMA ? (int)acc[i] : __uint_as_float(acc[i]) - MAGIC; }
+#else
+typedef float TileAcc[LANE_ACC];
+DEV float acc_to_float(const TileAcc& acc, int i) { return acc[i]; }
+#endif
+
+// Rounds the probabilities or values of keys 2t, 2t + 1, 2t + 8 and 2t + 9 into one register, or for FP16 into two.
+DEV void pack_pv_operand(u32 (&words)[V_BYTES], const float (&x)[4]) {
+  if constexpr (PV == PV_FP16) {
+    UNROLL
+    for (int i = 0; i < 2; i++)
+      words[i] = pack_f16x2(x + 2 * i);
+  } else if constexpr (PV == PV_INT8) {
+    words[0] = pack_int8x4(x);
+  } else {
+    words[0] = pack_e4m3x4(x);
+  }
+}

@@ -1,0 +1,198 @@
+// The second pass over K and V: subtracts their means, rotates K, and quantises both into packed tiles
+// (layout/kv_tile.cuh). Padding repeats the last key, with zero for its value and for its one. It then changes neither
+// a row's maximum nor its sums, so a kernel with ONES_IN_TILE needs no mask for ragged lengths.
+#pragma once
+#include "layout/hadamard.cuh"
+#include "prepare/kv_stats.cuh"
+
+DEV float block_reduce_max(float x) {
+  __shared__ float warp_max[PREPARE_WARPS];
+  warp_max[threadIdx.x / 32] = warp_reduce<1, 32>(x, Max());
+  __syncthreads();
+  return warp_reduce<1, PREPARE_WARPS>(warp_max[threadIdx.x % PREPARE_WARPS], Max());
+}
+
+DEV void quantise_k(const Params& params, const KeyTile& tile, const View& k, const View& bias) {
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  char* packed = params.tile(tile.head, tile.slot);
+
+  // A masked key reads as the mean, and so becomes zeros.
+  const char* mean_row = (const char*)params.channel_stats_of(tile.batch, tile.head).k_mean;
+  RowFragment rows[2];
+  UNROLL
+  for (int r = 0; r < 2; r++) {
+    const int key = 16 * warp + lane / 4 + 8 * r;
+    rows[r] = load_row_fragment(tile.token_bias(bias, key) == MINUS_INFINITY ? mean_row : tile.row(k, key),
+                                params.row_chunks);
+  }
+  const RowFragment mean = load_row_fragment(mean_row, ROW_CHUNKS);
+  float x[2][LANE_CHANNELS];
+  hadamard_rotate(x, rows, &mean);
+
+  const float k_scale = block_reduce_max(max_or_nan(int8_scale(x[0]), int8_scale(x[1])));
+  const float inv_scale = 1.f / k_scale;
+  // Channels end up permuted within a row, exactly as the attention kernels permute Q's.
+  UNROLL
+  for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int core = 0; core < HEAD_DIM / 16; core++) {
+      ((u32*)(packed + ((2 * warp + r) * (HEAD_DIM / 16) + core) * CORE_BYTES))[lane] =
+          pack_int8x4(x[r] + 4 * core, inv_scale);
+    }
+  }
+
+  TileHeader& header = *(TileHeader*)(packed + TILE_HEADER_OFFSET);
+  if (threadIdx.x == 0) header.k_scale = k_scale;
+  if (params.tile_bytes == TILE_BYTES_WITH_BIAS) {
+    const int key = threadIdx.x % BLOCK_N;
+    const bool has_bias =
+        __syncthreads_or((ONES_IN_TILE ? tile.token_bias(bias, key) : tile.padded_bias(bias, key)) != 0);
+    if (threadIdx.x < BLOCK_N) ((float*)(packed + TILE_BIAS_OFFSET))[key] = tile.padded_bias(bias, key);
+    if (threadIdx.x == 0) header.has_bias = has_bias;
+  }
+}
+
+// The sum of the four values that pack_pv_operand rounded.
+DEV float sum_pv_operand(const u32 (&words)[V_BYTES]) {
+  if constexpr (PV == PV_INT8) {
+    return sum_int8x4(words[0]);
+  } else if constexpr (PV == PV_FP16) {
+    const float2 a = unpack_f16x2(words[0]);
+    const float2 b = unpack_f16x2(words[V_BYTES - 1]);
+    return (a.x + a.y) + (b.x + b.y);
+  } else {
+    return sum_e4m3x4(words[0]);
+  }
+}
+
+// Transposes V. Keys are ordered as the scores leave the tensor cores, and channels so that each lane of an
+// attention kernel ends up with whole chunks of the output (attention/epilogue.cuh). Neither needs a shuffle there.
+DEV void quantise_v(const Params& params, const KeyTile& tile, const View& v, const View& bias, const float* means) {
+  __shared__ float warp_rounding_error[PREPARE_WARPS][HEAD_DIM];
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const int g = lane / 4;
+  const int t = lane % 4;
+  char* packed = params.tile(tile.head, tile.slot);
+  const float* scales = params.channel_stats_of(tile.batch, tile.head).v_scale;
+  // The channel in row g of the n-th row of core matrices.
+  const auto channel_of = [&](int n) { return 8 * (n / 8 * 8 + g / 2 + g % 2 * 4) + n % 8; };
+  // Stores four keys' values in that row, and returns their sum as rounded.
+  const auto store = [&](int n, const float (&four)[4]) {
+    u32 words[V_BYTES];
+    pack_pv_operand(words, four);
+    UNROLL
+    for (int i = 0; i < V_BYTES; i++)
+      ((u32*)(packed + TILE_V_OFFSET + ((n * PREPARE_WARPS + warp) * V_BYTES + i) * CORE_BYTES))[lane] = words[i];
+    return sum_pv_operand(words);
+  };
+
+  // Load the lane's four keys. `visible` is 1 or 0, and also fills the tile's rows of ones.
+  Chunk values[HEAD_DIM / 64][4];
+  float visible[4];
+  UNROLL
+  for (int i = 0; i < 4; i++)
+    visible[i] = tile.padded_bias(bias, 16 * warp + 2 * t + i % 2 + i / 2 * 8) != MINUS_INFINITY;
+  const char* rows[4];
+  UNROLL
+  for (int i = 0; i < 4; i++)
+    rows[i] = tile.row(v, 16 * warp + 2 * t + i % 2 + i / 2 * 8);
+  UNROLL
+  for (int i = 0; i < 4; i++) {
+    UNROLL
+    for (int part = 0; part < HEAD_DIM / 64; part++)
+      values[part][i] = load_chunk(rows[i], channel_of(8 * part) / 8, visible[i] ? params.row_chunks : 0);
+  }
+  if (ONES_IN_TILE) store(HEAD_DIM / 8, visible);
+
+  // Scale by channel.
+  float x[HEAD_DIM / 8][4];
+  float amax = V_MAX * 0x1p-24f;
+  UNROLL
+  for (int n = 0; n < HEAD_DIM / 8; n++) {
+    const float mean = __ldg(means + channel_of(n));
+    const float inv_scale = __fdividef(1.f, __ldg(scales + channel_of(n)));
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      x[n][i] = (element(values[n / 8][i], n % 8) - mean) * (inv_scale * visible[i]);
+      amax = fmaxf(amax, fabsf(x[n][i]));
+    }
+  }
+
+  // Scale by tile, store, and measure what rounding took from each channel's sum.
+  const float tile_inv_scale = V_MAX / block_reduce_max(amax);
+  UNROLL
+  for (int n = 0; n < HEAD_DIM / 8; n++) {
+    UNROLL
+    for (int i = 0; i < 4; i++)
+      x[n][i] *= tile_inv_scale;
+    const float exact_sum = (x[n][0] + x[n][1]) + (x[n][2] + x[n][3]);
+    const float rounded_sum = store(n, x[n]);
+    warp_rounding_error[warp][channel_of(n)] = warp_reduce<1, 4>(exact_sum - rounded_sum, Sum());
+  }
+  __syncthreads();
+  if (threadIdx.x < HEAD_DIM) {
+    float error = 0;
+    UNROLL
+    for (int w = 0; w < PREPARE_WARPS; w++)
+      error += warp_rounding_error[w][threadIdx.x];
+    params.v_rounding_error_of(tile.head, threadIdx.x)[tile.slot] = error / tile_inv_scale;
+  }
+
+  TileHeader& header = *(TileHeader*)(packed + TILE_HEADER_OFFSET);
+  if (threadIdx.x == 0) {
+    header.v_scale_log2 = -log2f(tile_inv_scale);
+    header.v_tile_inv_scale = tile_inv_scale;
+  }
+}
+
+constexpr int QUANTISE_CTAS_PER_SM = (HEAD_DIM == 64 ? 1024 : 512) / PREPARE_THREADS;
+
+// Two CTAs per tile, for K and for V. They run backwards, starting on what kv_tile_stats left in the cache.
+KERNEL(PREPARE_THREADS, QUANTISE_CTAS_PER_SM)
+void quantise_kv(const __grid_constant__ Params params) {
+  const KeyTile tile(params, (gridDim.x - 1 - blockIdx.x) / 2);
+  if (tile.remaining <= 0) return;
+  if (blockIdx.x % 2) {
+    quantise_k(params, tile, params.k, params.key_bias);
+  } else {
+    quantise_v(params, tile, params.v, params.key_bias, params.channel_stats_of(tile.batch, tile.head).v_mean);
+  }
+}
+
+// The offset that the output gets back: V's mean, and the error that rounding put into it.
+KERNEL(PREPARE_THREADS)
+void compute_v_offsets(const __grid_constant__ Params params) {
+  const ChannelIndex at(params);
+  float error = 0;
+  _Pragma("unroll 4")
+  for (int slot = at.first_slot + threadIdx.x % 32; slot < at.end_slot; slot += 32)
+    error += params.v_rounding_error_of(at.head, at.channel)[slot];
+  ChannelStats& stats = params.channel_stats_of(at.batch, at.head);
+  const float mean_error = warp_reduce<1, 32>(error, Sum()) / stats.visible_keys;
+  const float mean = stats.v_mean[at.channel];
+  // Where V's mean was not subtracted, that error belongs to its tiles of large values alone.
+  if (threadIdx.x % 32 == 0) {
+    stats.v_offset[at.channel] = mean == 0 ? 0 : fmaf(mean_error, stats.v_scale[at.channel], mean);
+  }
+}
+
+// Summaries do not share the keys' rounding error, so they are centred on the offset that corrects for it.
+KERNEL(PREPARE_THREADS)
+void quantise_summaries(const __grid_constant__ Params params) {
+  const int key_tiles = ceil_div(params.keys.tokens, BLOCK_N);
+  const int index = blockIdx.x / 2 / params.key_heads;
+  const int summary_tile = index % params.summary_tiles;
+  const int slot = params.key_seq(index / params.summary_tiles).first_block + key_tiles + summary_tile;
+  KeyTile tile(params, slot * params.key_heads + blockIdx.x / 2 % params.key_heads);
+  tile.first = summary_tile * BLOCK_N;
+  tile.remaining = key_tiles - tile.first;
+  tile.order = nullptr;
+  if (blockIdx.x % 2) {
+    quantise_k(params, tile, params.k_summaries, params.summary_bias);
+  } else {
+    quantise_v(params, tile, params.v_summaries, params.summary_bias,
+               params.channel_stats_of(tile.batch, tile.head).v_offset);
+  }
+}

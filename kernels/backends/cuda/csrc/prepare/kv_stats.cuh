@@ -1,0 +1,224 @@
+// The first pass over K and V: each tile's means and V's range, then each head's means and scales.
+// Masked keys take no part. Sums run in a fixed order, so results repeat bit for bit.
+#pragma once
+#include "layout/params.cuh"
+
+static_assert(PREPARE_THREADS == 2 * BLOCK_N, "PREPARE_THREADS must give each warp 16 keys");
+constexpr int PREPARE_WARPS = PREPARE_THREADS / 32;
+
+// A CTA's tile of keys. Heads vary fastest, as they do in most models' memory.
+struct KeyTile {
+  int batch;
+  int head;
+  int slot;          // among the tiles of the whole batch
+  int n_block;       // among the tiles of its sequence
+  int first;         // its first position
+  int remaining;     // the positions from there to the end of the sequence
+  const int* order;  // the token at each position, if they were regrouped
+
+  DEV KeyTile(const Params& params, int index) : head(index % params.key_heads), slot(index / params.key_heads) {
+    batch = params.keys.batch_of(slot, BLOCK_N, params.summary_tiles);
+    const SeqInfo seq = params.key_seq(batch);
+    n_block = slot - seq.first_block;
+    first = seq.start + n_block * BLOCK_N;
+    remaining = n_block < 0 ? 0 : seq.length - n_block * BLOCK_N;
+    order = params.key_order.data ? (const int*)params.key_order.row(batch, head, 0) : nullptr;
+  }
+
+  // Padding repeats the last key.
+  DEV int token(int key) const {
+    const int position = first + min(key, remaining - 1);
+    return order ? __ldg(order + position) : position;
+  }
+
+  DEV const char* row(const View& view, int key) const { return view.row(batch, head, token(key)); }
+
+  // The first gives padding the last key's bias, and the second masks it.
+  DEV float token_bias(const View& bias, int key) const {
+    return bias.data ? __ldg((const float*)row(bias, key)) : 0.f;
+  }
+  DEV float padded_bias(const View& bias, int key) const {
+    return key < remaining ? token_bias(bias, key) : MINUS_INFINITY;
+  }
+};
+
+constexpr int STATS_CTAS_PER_SM = (HEAD_DIM == 64 ? 768 : 512) / PREPARE_THREADS;
+
+KERNEL(PREPARE_THREADS, STATS_CTAS_PER_SM)
+void kv_tile_stats(const __grid_constant__ Params params) {
+  constexpr int ROW_STRIDE = PREPARE_THREADS / ROW_CHUNKS;
+  constexpr int THREAD_ROWS = BLOCK_N / ROW_STRIDE;
+  // The statistics before VISIBLE_KEYS are those that each channel has.
+  __shared__ float partial[VISIBLE_KEYS][ROW_STRIDE][HEAD_DIM];
+  const KeyTile tile(params, blockIdx.x);
+  if (tile.remaining <= 0) return;
+  const int first_row = threadIdx.x / ROW_CHUNKS;
+  const int chunk = threadIdx.x % ROW_CHUNKS;
+
+  // Load one chunk of each of the thread's rows.
+  Chunk k[THREAD_ROWS], v[THREAD_ROWS];
+  bool visible[THREAD_ROWS];
+  UNROLL
+  for (int r = 0; r < THREAD_ROWS; r++)
+    visible[r] = tile.padded_bias(params.key_bias, first_row + r * ROW_STRIDE) != MINUS_INFINITY;
+  int tokens[THREAD_ROWS];
+  UNROLL
+  for (int r = 0; r < THREAD_ROWS; r++)
+    tokens[r] = tile.token(first_row + r * ROW_STRIDE);
+  UNROLL
+  for (int r = 0; r < THREAD_ROWS; r++) {
+    k[r] = load_chunk(params.k.row(tile.batch, tile.head, tokens[r]), chunk, visible[r] ? params.row_chunks : 0);
+    v[r] = load_chunk(params.v.row(tile.batch, tile.head, tokens[r]), chunk, visible[r] ? params.row_chunks : 0);
+  }
+  float key_weights[THREAD_ROWS];
+  UNROLL
+  for (int r = 0; r < THREAD_ROWS; r++) {
+    key_weights[r] = params.key_weights.data && visible[r]
+                         ? __ldg((const float*)params.key_weights.row(tile.batch, tile.head,
+                                                                      tile.first + first_row + r * ROW_STRIDE))
+                         : 0;
+  }
+
+  // Count the visible keys. A plain summary weighs as much as they do together.
+  float visible_keys = 0;
+  float summary_weight = 0;
+  UNROLL
+  for (int key = 0; key < BLOCK_N; key += 32) {
+    const float bias_log2 = tile.padded_bias(params.key_bias, key + threadIdx.x % 32);
+    visible_keys += bias_log2 != MINUS_INFINITY;
+    summary_weight += exp2_fast(bias_log2);
+  }
+  visible_keys = warp_reduce<1, 32>(visible_keys, Sum());
+  summary_weight = warp_reduce<1, 32>(summary_weight, Sum());
+  if (threadIdx.x == 0) {
+    params.tile_stat(tile.head, VISIBLE_KEYS, 0)[tile.slot] = visible_keys;
+    if (params.summary_tiles && !params.key_weights.data) {
+      *(float*)params.summary_bias.row(tile.batch, tile.head, tile.n_block) = log2_fast(summary_weight);
+    }
+  }
+
+  // Reduce over the thread's rows.
+  const float inv_count = 1.f / fmaxf(visible_keys, 1);
+  UNROLL
+  for (int i = 0; i < 8; i++) {
+    float k_mean = 0;
+    float v_mean = 0;
+    float highest = -HUGE_FLOAT;
+    float lowest = HUGE_FLOAT;
+    UNROLL
+    for (int r = 0; r < THREAD_ROWS; r++) {
+      const float value = element(v[r], i);
+      k_mean = fmaf(element(k[r], i), inv_count, k_mean);
+      v_mean = fmaf(value, inv_count, v_mean);
+      if (visible[r]) {
+        highest = fmaxf(highest, value);
+        lowest = fminf(lowest, value);
+      }
+    }
+    partial[K_MEAN][first_row][8 * chunk + i] = k_mean;
+    partial[V_MEAN][first_row][8 * chunk + i] = v_mean;
+    partial[V_HIGHEST][first_row][8 * chunk + i] = highest;
+    partial[V_NEGATED_LOWEST][first_row][8 * chunk + i] = -lowest;
+  }
+  __syncthreads();
+
+  // Reduce over the threads.
+  const auto store_summary = [&](int which, int channel, float mean) {
+    ((u16*)(which == K_MEAN ? params.k_summaries : params.v_summaries)
+         .row(tile.batch, tile.head, tile.n_block))[channel] = pack_x2(mean, 0);
+  };
+  for (int i = threadIdx.x; i < VISIBLE_KEYS * HEAD_DIM; i += PREPARE_THREADS) {
+    const int which = i / HEAD_DIM;
+    const int channel = i % HEAD_DIM;
+    const bool is_mean = which == K_MEAN || which == V_MEAN;
+    float result = partial[which][0][channel];
+    UNROLL
+    for (int r = 1; r < ROW_STRIDE; r++)
+      result = is_mean ? result + partial[which][r][channel] : fmaxf(result, partial[which][r][channel]);
+    params.tile_stat(tile.head, which, channel)[tile.slot] = result;
+    if (is_mean && params.summary_tiles && !params.key_weights.data) store_summary(which, channel, result);
+  }
+  if (!params.key_weights.data) return;
+
+  // A regrouped tile's summary is a weighted mean instead.
+  __syncthreads();
+  UNROLL
+  for (int i = 0; i < 8; i++) {
+    float k_mean = 0;
+    float v_mean = 0;
+    UNROLL
+    for (int r = 0; r < THREAD_ROWS; r++) {
+      k_mean = fmaf(element(k[r], i), key_weights[r], k_mean);
+      v_mean = fmaf(element(v[r], i), key_weights[r], v_mean);
+    }
+    partial[K_MEAN][first_row][8 * chunk + i] = k_mean;
+    partial[V_MEAN][first_row][8 * chunk + i] = v_mean;
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < 2 * HEAD_DIM; i += PREPARE_THREADS) {
+    float mean = 0;
+    UNROLL
+    for (int r = 0; r < ROW_STRIDE; r++)
+      mean += partial[i / HEAD_DIM][r][i % HEAD_DIM];
+    store_summary(i / HEAD_DIM, i % HEAD_DIM, mean);
+  }
+}
+
+// A warp's share of the reductions over tiles: one channel of one key head of one sequence.
+struct ChannelIndex {
+  int batch;
+  int head;
+  int channel;
+  int first_slot, end_slot;
+  int seqlen;
+
+  DEV ChannelIndex(const Params& params) {
+    const i64 warp = (i64)blockIdx.x * PREPARE_WARPS + threadIdx.x / 32;
+    channel = warp % HEAD_DIM;
+    head = warp / HEAD_DIM % params.key_heads;
+    batch = warp / HEAD_DIM / params.key_heads;
+    const SeqInfo seq = params.key_seq(batch);
+    first_slot = seq.first_block;
+    end_slot = first_slot + ceil_div(seq.length, BLOCK_N);
+    seqlen = seq.length;
+  }
+};
+
+KERNEL(PREPARE_THREADS)
+void kv_channel_stats(const __grid_constant__ Params params) {
+  const ChannelIndex at(params);
+  float visible_keys = 0;
+  float k_mean = 0;
+  float v_mean = 0;
+  float highest = -HUGE_FLOAT;
+  float negated_lowest = -HUGE_FLOAT;
+  float min_tile_amax = HUGE_FLOAT;
+  _Pragma("unroll 4")
+  for (int slot = at.first_slot + threadIdx.x % 32; slot < at.end_slot; slot += 32) {
+    const auto tile_stat = [&](int which) { return params.tile_stat(at.head, which, at.channel)[slot]; };
+    const float keys = params.tile_stat(at.head, VISIBLE_KEYS, 0)[slot];
+    const float weight = keys * (1.f / at.seqlen);
+    const float high = tile_stat(V_HIGHEST);
+    const float negated_low = tile_stat(V_NEGATED_LOWEST);
+    visible_keys += keys;
+    k_mean = fmaf(tile_stat(K_MEAN), weight, k_mean);
+    v_mean = fmaf(tile_stat(V_MEAN), weight, v_mean);
+    highest = fmaxf(highest, high);
+    negated_lowest = fmaxf(negated_lowest, negated_low);
+    if (keys) min_tile_amax = fminf(min_tile_amax, fmaxf(high, negated_low));
+  }
+  visible_keys = fmaxf(warp_reduce<1, 32>(visible_keys, Sum()), 1);
+  k_mean = warp_reduce<1, 32>(k_mean, Sum()) * (at.seqlen / visible_keys);
+  v_mean = warp_reduce<1, 32>(v_mean, Sum()) * (at.seqlen / visible_keys);
+
+  // A mean far beyond some tile's values would drown them, and there may be queries that see only that tile.
+  const float subtracted_mean = fabsf(v_mean) / 2 <= -warp_reduce<1, 32>(-min_tile_amax, Max()) ? v_mean : 0;
+  const float amax = warp_reduce<1, 32>(fmaxf(highest - subtracted_mean, negated_lowest + subtracted_mean), Max());
+  if (threadIdx.x % 32 == 0) {
+    ChannelStats& stats = params.channel_stats_of(at.batch, at.head);
+    stats.k_mean[at.channel] = pack_x2(k_mean, 0);
+    stats.v_mean[at.channel] = subtracted_mean;
+    stats.v_scale[at.channel] = fmaf(v_mean, 0.f, fmaxf(amax, 1e-30f) / V_MAX);  // NaN if V holds one
+    if (at.channel == 0) stats.visible_keys = visible_keys;
+  }
+}

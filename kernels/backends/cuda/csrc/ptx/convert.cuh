@@ -1,0 +1,81 @@
+// Conversions between floats and the types that the tensor cores take, a register at a time.
+#pragma once
+#include "ptx/common.cuh"
+
+// Adding this to a float leaves the nearest integer in its low bits, and the other way round.
+constexpr float MAGIC = 0x1.8p23f;
+constexpr u32 MAGIC_BITS = 0x4B400000;
+
+// Two ones of the inputs' type.
+constexpr u32 ONES_X2 = BF16 ? 0x3F803F80 : 0x3C003C00;
+
+DEV float2 unpack_f16x2(u32 pair) {
+  float2 wide;
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+      : "=f"(wide.x), "=f"(wide.y)
+      : "r"(pair));
+  return wide;
+}
+
+// Rounds to the inputs' type. Saturates, because an average of values near fp16's limit can be rounded past it.
+DEV u32 pack_x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.satfinite." ELEMENT "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+DEV u32 pack_f16x2(const float* x) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x[0]), "f"(x[1]));
+  return pair;
+}
+
+DEV u32 pack_low_bytes(u32 a, u32 b, u32 c, u32 d) {
+  return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+}
+
+// The caller keeps x times factor within a byte's range.
+DEV u32 pack_int8x4(const float* x, float factor = 1) {
+  u32 bits[4];
+  UNROLL
+  for (int i = 0; i < 4; i++)
+    bits[i] = __float_as_uint(fmaf(x[i], factor, MAGIC));
+  return pack_low_bytes(bits[0], bits[1], bits[2], bits[3]);
+}
+
+DEV u32 pack_int8x4_sat(const float* x) {
+  u32 bytes[4];
+  UNROLL
+  for (int i = 0; i < 4; i++)
+    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(bytes[i]) : "f"(x[i]));
+  return pack_low_bytes(bytes[0], bytes[1], bytes[2], bytes[3]);
+}
+
+// NVRTC 12.1 has no __dp4a.
+DEV int sum_int8x4(u32 bytes) {
+  int sum;
+  asm("dp4a.s32.s32 %0, %1, 0x01010101, 0;" : "=r"(sum) : "r"(bytes));
+  return sum;
+}
+
+// These two need Ada or later.
+DEV u32 pack_e4m3x4(const float* x) {
+  u32 bytes;
+  asm("{.reg .b16 l, h;"
+      " cvt.rn.satfinite.e4m3x2.f32 l, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 h, %4, %3;"
+      " mov.b32 %0, {l, h};}"
+      : "=r"(bytes)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return bytes;
+}
+
+DEV float sum_e4m3x4(u32 bytes) {
+  u32 low, high;
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h;}"
+      : "=r"(low), "=r"(high)
+      : "r"(bytes));
+  const float2 a = unpack_f16x2(low);
+  const float2 b = unpack_f16x2(high);
+  return (a.x + a.y) + (b.x + b.y);
+}

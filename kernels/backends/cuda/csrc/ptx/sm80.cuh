@@ -1,0 +1,105 @@
+// Thin wrappers of cp.async, ldmatrix and mma.sync, for Ampere and later cards. Addresses are in the shared window.
+#pragma once
+#include "layout/kv_tile.cuh"
+
+DEV void cp_async_16(u32 dst, const char* src) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(dst), "l"(src) : "memory");
+}
+
+DEV void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the latest PENDING groups of copies.
+template <int PENDING>
+DEV void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Unlike __syncthreads, it may be reached from different places in the code.
+template <int THREADS>
+DEV void named_barrier_sync() {
+  asm volatile("barrier.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+// Four adjacent core matrices, as the B operands of two MMAs.
+DEV void ldmatrix_x4(u32 (&b)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+               : "r"(address + threadIdx.x % 32 * 16));
+}
+
+#define MMA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])
+#define MMA_SYNC(types, constraint)                                                                     \
+  asm volatile("mma.sync.aligned." types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"       \
+               : "+" constraint(c[0]), "+" constraint(c[1]), "+" constraint(c[2]), "+" constraint(c[3]) \
+               : MMA_INPUTS)
+
+// Each GEMM has N_TILES tiles of eight columns, and each tile has ACC_REGISTERS accumulators that start at ACC_INIT.
+struct MmaQK {
+  static constexpr int N_TILES = BLOCK_N / 8;
+  static constexpr int ACC_REGISTERS = 4;
+  static constexpr int ACC_INIT = MAGIC_BITS;
+
+  DEV static void mma(u32* c, const u32* a, const u32* b) { MMA_SYNC("m16n8k32.row.col.s32.s8.s8.s32", "r"); }
+};
+
+struct MmaPV {
+  static constexpr int N_TILES = HEAD_DIM / 8;
+  static constexpr int ACC_REGISTERS = PV == PV_FP8_HALF ? 2 : 4;
+  static constexpr int ACC_INIT = PV == PV_INT8 ? MAGIC_BITS : 0;
+
+#if PV == PV_INT8
+  DEV static void mma(u32* c, const u32* a, const u32* b) { MMA_SYNC("m16n8k32.row.col.s32.u8.s8.s32", "r"); }
+#elif PV == PV_FP16
+  DEV static void mma(float* c, const u32* a, const u32* b) { MMA_SYNC("m16n8k16.row.col.f32.f16.f16.f32", "f"); }
+#elif PV == PV_FP8
+  DEV static void mma(float* c, const u32* a, const u32* b) { MMA_SYNC("m16n8k32.row.col.f32.e4m3.e4m3.f32", "f"); }
+#elif PV == PV_FP8_HALF
+  DEV static void mma(u32* c, const u32* a, const u32* b) {
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.f16.e4m3.e4m3.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+                 : "+r"(c[0]), "+r"(c[1])
+                 : MMA_INPUTS);
+  }
+#endif
+};
+
+// acc = A times the transpose of B. A is a warp's 16 rows, in registers. B is core matrices in shared memory.
+template <typename Mma, typename Acc, int ACC_SIZE, int A_SIZE>
+DEV void warp_gemm(Acc (&acc)[ACC_SIZE], const u32 (&a)[A_SIZE], u32 b_smem) {
+  constexpr int CORES_PER_ROW = A_SIZE / 2;
+  // Several tiles of columns advance together, so that no MMA waits for the one before it.
+  constexpr int INTERLEAVED = 4;
+  UNROLL
+  for (int i = 0; i < ACC_SIZE; i++)
+    acc[i] = Mma::ACC_INIT;
+  UNROLL
+  for (int first = 0; first < Mma::N_TILES; first += INTERLEAVED) {
+    UNROLL
+    for (int core = 0; core < CORES_PER_ROW; core += 4) {
+      u32 b[INTERLEAVED][4];
+      UNROLL
+      for (int n = 0; n < INTERLEAVED; n++)
+        ldmatrix_x4(b[n], b_smem + ((first + n) * CORES_PER_ROW + core) * CORE_BYTES);
+      UNROLL
+      for (int half = 0; half < 2; half++) {
+        UNROLL
+        for (int n = 0; n < INTERLEAVED; n++)
+          Mma::mma(acc + (first + n) * Mma::ACC_REGISTERS, a + 2 * core + 4 * half, b[n] + 2 * half);
+      }
+    }
+  }
+}
+
+// scores = Q K^T, for the packed tile at `tile`.
+DEV void gemm_qk(Scores& scores, const u32 (&q)[HEAD_DIM / 8], u32 tile) { warp_gemm<MmaQK>(scores, q, tile); }
+
+// acc = P V, followed by P times ones, which is its row sums.
+DEV void gemm_pv(TileAcc& acc, const Probs& probs, u32 tile) {
+  warp_gemm<MmaPV>(acc, probs, tile + TILE_V_OFFSET);
+  constexpr u32 ONES = PV == PV_FP16 ? 0x3C003C00 : 0x38383838;
+  const u32 ones[2] = {ONES, ONES};
+  if constexpr (ROW_SUM_BY_MMA) {
+    UNROLL
+    for (int i = 0; i < LANE_SCORES / 4 * V_BYTES; i += 4)
+      MmaPV::mma(acc + MmaPV::N_TILES * MmaPV::ACC_REGISTERS, probs + i, ones);
+  }
+}

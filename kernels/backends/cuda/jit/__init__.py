@@ -1,0 +1,1 @@
+"""Compiles programs with NVRTC, keeps the cubins on disk, and launches them through the driver."""

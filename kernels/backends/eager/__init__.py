@@ -1,0 +1,1 @@
+"""The back ends in plain torch, which run on any device."""

@@ -1,0 +1,140 @@
+"""Exact attention on the fastest of torch's kernels that takes the call: `dense`, and every fallback."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from ...call.operands import with_aligned_rows
+from ...call.spec import CallSpec, Inputs
+from ...cards import card_of
+from ..base import NO_LIMITS, Backend, Executable, OneStep, Output, Plan
+from . import chunked
+
+_FUSED = {
+    "cudnn": (SDPBackend.CUDNN_ATTENTION, cuda.can_use_cudnn_attention),
+    "flash": (SDPBackend.FLASH_ATTENTION, cuda.can_use_flash_attention),
+    "efficient": (SDPBackend.EFFICIENT_ATTENTION, cuda.can_use_efficient_attention),
+}
+
+
+class SdpaBackend(Backend):
+    name = "torch"
+    limits = NO_LIMITS
+
+    def build(self, spec: CallSpec, plan: Plan) -> Executable:
+        return OneStep(_function_for(spec))
+
+
+def fits_sdpa(spec: CallSpec) -> bool:
+    """Otherwise exact attention is slow. The planner also asks about tensors that are only shapes."""
+    gives_lse = spec.device.type in ("cuda", "meta") and spec.mask is None and spec.q.shape[3] % 8 == 0
+    if spec.return_lse and not gives_lse:
+        return False
+    if spec.block_mask is not None or (spec.causal and spec.mask is not None):
+        return False
+    # Fused kernels take each row's maximum before they scale it, and give no gradient through the log-sum-exp.
+    return spec.scale > 0 and not spec.is_empty and not (spec.return_lse and spec.needs_gradients)
+
+
+def _function_for(spec: CallSpec) -> Callable[[Inputs], Output]:
+    if spec.sequences:
+        return functools.partial(chunked.by_sequence, lambda one, inputs: _function_for(one)(inputs), spec)
+    if not fits_sdpa(spec):
+        return functools.partial(chunked.attend, spec)
+    if spec.device.type == "cuda":
+        return _Fused(spec).attend
+    return lambda inputs: Output(_laid_out(inputs, _sdpa(spec, _in_one_dtype(inputs))), None, "sdpa")
+
+
+class _Fused:
+    """Choosing among torch's fused kernels costs more than a small call, so it is done once."""
+
+    def __init__(self, spec: CallSpec) -> None:
+        self._spec = spec
+        tensors = spec.q, spec.k, spec.v
+        self._as_given = spec.mask is None and all(x.has_aligned_rows and x.dtype == spec.q.dtype for x in tensors)
+        same_heads = spec.q.shape[1::2] == spec.v.shape[1::2] and spec.q.shape[3] % 8 == 0
+        self._skips_sdpa = spec.return_lse or (same_heads and spec.mask is None and not spec.needs_gradients)
+        self._chosen: dict[tuple[bool, ...], str] = {}
+        """By which of the kernels torch has enabled."""
+
+    def attend(self, inputs: Inputs) -> Output:
+        operands = inputs if self._as_given else _aligned(_in_one_dtype(inputs))
+        enabled = cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
+        for name in self._candidates(operands, self._chosen.get(enabled)):
+            try:
+                out, lse = self._run(name, operands)
+            except RuntimeError as error:
+                # cuDNN accepts some calls for which it then finds no plan.
+                if name != "cudnn" or isinstance(error, torch.cuda.OutOfMemoryError):
+                    raise
+            else:
+                self._chosen[enabled] = name
+                return Output(_laid_out(inputs, out), lse, name)
+        return chunked.attend(self._spec, inputs)
+
+    def _candidates(self, inputs: Inputs, chosen: str | None) -> Iterator[str]:
+        """The calls of one spec may differ in strides, so the kernel that served the last may still fail."""
+        if chosen:
+            yield chosen
+        q, k, v, mask = inputs[:4]
+        params = cuda.SDPAParams(q, k, v, mask, 0.0, self._spec.causal, q.shape[1] != k.shape[1])
+        prefers_cudnn = card_of(q.device).architecture.prefers_cudnn
+        names = ("cudnn", "flash", "efficient") if prefers_cudnn else ("flash", "cudnn", "efficient")
+        yield from (name for name in names if name != chosen and _FUSED[name][1](params))
+
+    def _run(self, name: str, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        spec = self._spec
+        # Autocast applies to SDPA, but not to every operator under it.
+        if not self._skips_sdpa or (torch.is_autocast_enabled() and not spec.return_lse):
+            with sdpa_kernel(_FUSED[name][0]):
+                return _sdpa(spec, inputs), None
+        # The operator under SDPA, which takes the host less time and also returns the log-sum-exp.
+        operator = getattr(torch, f"_scaled_dot_product_{name}_attention")
+        mask_and_lse = () if name == "flash" else (None, spec.return_lse)
+        results = operator(inputs.q, inputs.k, inputs.v, *mask_and_lse, 0.0, spec.causal, scale=spec.scale)
+        if not spec.return_lse:
+            return results[0], None
+        return results[0], inputs.new_lse().copy_(results[1].flatten(2)[..., : spec.q.shape[2]])
+
+
+def _in_one_dtype(inputs: Inputs) -> Inputs:
+    """An additive mask in another type than q's is refused by some kernels and misread by others."""
+    mask, dtype = inputs.mask, inputs.q.dtype
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(dtype)
+    return inputs._replace(v=inputs.v.to(dtype), mask=mask)
+
+
+def _aligned(inputs: Inputs) -> Inputs:
+    """torch's kernels read a misaligned view wrongly, without an error."""
+    q, k, v = map(with_aligned_rows, inputs[:3])
+    if inputs.mask is None:
+        return Inputs(q, k, v)
+    return Inputs(q, k, v, with_aligned_rows(inputs.mask.expand(-1, -1, -1, k.shape[2])))
+
+
+def _sdpa(spec: CallSpec, inputs: Inputs) -> Tensor:
+    q, k, v, mask = inputs[:4]
+    out = scaled_dot_product_attention(
+        q, k, v, attn_mask=mask, is_causal=spec.causal, scale=spec.scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    if mask is None:
+        return out
+    # torch's kernels disagree on a row with no visible key.
+    visible = mask if mask.dtype == torch.bool else mask != -torch.inf
+    return torch.where(visible.any(-1, keepdim=True), out, 0)
+
+
+def _laid_out(inputs: Inputs, out: Tensor) -> Tensor:
+    """Every back end gives the same strides and dtype, which torch.compile relies on."""
+    q = inputs.q
+    in_memory_order = out.transpose(1, 2) if q.stride(1) < q.stride(2) else out
+    return out if in_memory_order.is_contiguous() and out.dtype == q.dtype else inputs.new_output().copy_(out)

@@ -1,0 +1,58 @@
+"""The two Triton back ends. Triton is optional, so its kernels are imported only when one is to run."""
+
+from __future__ import annotations
+
+import torch
+
+from ...call.operands import aligned_half_inputs, as_output_of, half_dtype, unshifted_lse
+from ...call.spec import CallSpec, Inputs
+from ...cards import PV
+from ..base import Backend, Executable, Limits, OneStep, Output, Plan, Toolchain
+from ..eager.regroup import Regrouped
+from .errors import launching
+
+NAME = "triton"
+
+
+class TritonBackend(Backend):
+    """INT8 scores, with probabilities and values in the input's 16-bit type."""
+
+    name = NAME
+    limits = Limits()
+
+    def unavailable(self, toolchain: Toolchain, pv: PV | None) -> str | None:
+        return "Triton cannot be imported" if toolchain.triton is None else None
+
+    def build(self, spec: CallSpec, plan: Plan) -> Executable:
+        def attend(inputs: Inputs) -> Output:
+            with launching(spec.device):
+                from . import int8_launch
+
+                out, lse = int8_launch.attend(spec, plan.layout, aligned_half_inputs(spec, inputs))
+            out = as_output_of(inputs.q, out)
+            if inputs.linear:
+                out += inputs.linear.attend(*inputs[:3])
+            return Output(out, unshifted_lse(lse, inputs.mask), NAME)
+
+        executable = OneStep(attend, frozenset([(self.name, half_dtype(spec), spec.padded_head_dim)]))
+        return Regrouped(spec, plan.layout, executable) if plan.layout.regroups else executable
+
+
+class TritonTrainingBackend(TritonBackend):
+    """SLA's formula in 16 bits, forward and backward."""
+
+    name = "Triton training"
+    limits = Limits(dtypes=(torch.float16, torch.bfloat16), head_dims=(32, 64, 128), gradients=True)
+
+    def unavailable(self, toolchain: Toolchain, pv: PV | None) -> str | None:
+        if NAME not in toolchain.card.architecture.kernels:
+            return f"the kernels need an NVIDIA card from Ampere on, not {toolchain.card.name}"
+        return super().unavailable(toolchain, pv)
+
+    def build(self, spec: CallSpec, plan: Plan) -> Executable:
+        def attend(inputs: Inputs) -> Output:
+            from . import autograd
+
+            return Output(autograd.attend(spec, plan.layout, inputs).to(spec.q.dtype), None, NAME)
+
+        return OneStep(attend, frozenset([(self.name, spec.unquantised or spec.q.dtype, spec.q.shape[3])]))

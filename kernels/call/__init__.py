@@ -1,0 +1,1 @@
+"""What was asked for: a checked call, its blocks and its operands."""

@@ -1,0 +1,1 @@
+"""What will run: a pure function of the call and the machine."""

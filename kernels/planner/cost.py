@@ -1,0 +1,85 @@
+"""Estimates whether a kernel beats exact attention. Fitted to `attention-patch bench --suite crossover`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import torch
+
+from ..backends import BACKENDS
+from ..backends.base import Plan
+from ..backends.eager.sdpa import fits_sdpa
+from ..call.blocks import TILE, BlockLayout, ceil_div
+from ..call.spec import CallSpec
+from ..cards import Card
+
+LAUNCH_MICROSECONDS = 220
+"""The host's time for one call, under which a faster device gains nothing."""
+PREPARED_BYTES_PER_ELEMENT = 9.5
+TILES_PER_BLOCK_OVERHEAD = 2.5
+HALF_TILE_COST = 0.65
+"""Of a whole tile's."""
+LEVEL_MICROSECONDS = 15
+REGROUPED_BYTES_PER_LEVEL = 100
+COPYING_FACTOR = 20
+"""Regrouping in torch moves about this many times as many bytes as in a kernel."""
+MARGIN = 1.03
+
+
+def beats_dense(spec: CallSpec, plan: Plan, card: Card) -> bool:
+    captured_lengths = spec.sequences is not None and spec.sequences.bounds is None
+    if captured_lengths or not fits_sdpa(spec):
+        return True
+    host = LAUNCH_MICROSECONDS * (1.5 if plan.layout.regroups else 1)
+    device = _prepare_microseconds(spec, plan, card) + _attend_microseconds(spec, plan, card)
+    return max(host, device) * MARGIN < _exact_microseconds(spec, plan.layout, card)
+
+
+def _exact_microseconds(spec: CallSpec, layout: BlockLayout, card: Card) -> float:
+    time = _tile_microseconds(spec, card, TILE, spec.q.shape[3]) * _key_tiles_per_query(spec, layout)
+    if spec.q.dtype == torch.float32:
+        time *= 3
+    return time + (spec.sequences.batch * LAUNCH_MICROSECONDS / 4 if spec.sequences else 0)
+
+
+def _attend_microseconds(spec: CallSpec, plan: Plan, card: Card) -> float:
+    assert plan.pv
+    backend, layout = BACKENDS[plan.backend], plan.layout
+    tiles = _key_tiles_per_query(spec, layout)
+    if layout.is_sparse:
+        tiles = layout.exact_share * layout.key_tiles + 2 * layout.summary_tiles
+    tiles = tiles * (1 if layout.tile_keys == TILE else HALF_TILE_COST) + TILES_PER_BLOCK_OVERHEAD
+    block_m = backend.block_m(spec, layout, plan.pv)
+    return _tile_microseconds(spec, card, block_m, spec.padded_head_dim) * tiles / backend.speeds(card)[plan.pv]
+
+
+def _prepare_microseconds(spec: CallSpec, plan: Plan, card: Card) -> float:
+    layout, head_dim = plan.layout, spec.q.shape[3]
+    q_elements, k_elements = math.prod(spec.q.shape), math.prod(spec.k.shape)
+    moved_bytes = k_elements * PREPARED_BYTES_PER_ELEMENT + 3 * q_elements * layout.is_sparse
+    levels = layout.key_tiles.bit_length() if layout.regroups else 0
+    if levels:
+        factor = 1 if BACKENDS[plan.backend].limits.follows_order else COPYING_FACTOR
+        per_token = 3 * head_dim + levels * REGROUPED_BYTES_PER_LEVEL * factor
+        moved_bytes += (q_elements + k_elements) / head_dim * per_token
+    bytes_per_microsecond = card.architecture.gigabytes_per_second * card.multiprocessors * 1e3
+    return 20 + levels * LEVEL_MICROSECONDS + moved_bytes / bytes_per_microsecond
+
+
+def _tile_microseconds(spec: CallSpec, card: Card, block_m: int, head_dim: int) -> float:
+    """For every query to meet one tile of keys, at the rate of exact attention."""
+    batch, heads, queries, _ = spec.q.shape
+    waves = ceil_div(batch * heads * ceil_div(queries, block_m), card.multiprocessors)
+    # The softmax costs the same at any head_dim, and about as much as 64 channels.
+    return waves * 4 * block_m * TILE * (head_dim + 64) * 2 / 3 / (card.architecture.dense_tflops * 1e6)
+
+
+def _key_tiles_per_query(spec: CallSpec, layout: BlockLayout) -> float:
+    tiles: float = layout.key_tiles
+    if spec.sequences and spec.sequences.bounds:
+        queries, keys = ([stop - start for start, stop in itertools.pairwise(x)] for x in spec.sequences.bounds)
+        tiles = sum(q * ceil_div(k, TILE) for q, k in zip(queries, keys, strict=True)) / spec.q.shape[2]
+    elif spec.causal:
+        tiles = min(tiles, spec.q.shape[2] / TILE)
+    return tiles / 2 if spec.causal else tiles

@@ -1,0 +1,51 @@
+"""Holds a call against a back end's `Limits`, and names what it does not take."""
+
+from __future__ import annotations
+
+from ..backends.base import Limits
+from ..call.blocks import BlockLayout
+from ..call.spec import CallSpec
+
+
+def quantised_refusal(spec: CallSpec, limits: Limits) -> str | None:
+    head_dim, widest, multiple = spec.q.shape[3], limits.max_head_dim, limits.block_mask_multiple
+    _, mask_heads, mask_rows, _ = spec.mask.shape if spec.mask and not limits.query_masks else (1, 1, 1, 1)
+    odd_blocks = spec.block_mask is not None and any(size % multiple for size in spec.block_size)
+    features = {
+        str(spec.q.dtype).removeprefix("torch."): spec.q.dtype not in limits.dtypes,
+        f"head_dim {head_dim}, which is over {widest}": head_dim > (widest or head_dim),
+        "v with another head_dim than q": spec.v.shape[3] != head_dim and not limits.other_v_head_dim,
+        "a mask that differs between queries": mask_rows > 1,
+        "a mask that differs between grouped heads": mask_heads > 1 and spec.q.shape[1] != spec.k.shape[1],
+        f"a block_size that is no multiple of {multiple}": odd_blocks,
+        "inputs that need gradients": spec.needs_gradients and not limits.gradients,
+    }
+    return _listed("the quantised kernels do not take", features)
+
+
+def sparse_refusal(spec: CallSpec, layout: BlockLayout, limits: Limits) -> str | None:
+    sizes, most_tiles = limits.sparse_block_sizes, limits.max_sparse_tiles
+    features = {
+        "causal": spec.causal,
+        "block_mask": spec.block_mask is not None,
+        "sequences of different lengths": spec.sequences is not None,
+        f"a block_size other than {_either(sizes)} each way": not set(spec.block_size) <= set(sizes),
+        f"over {most_tiles:,} blocks of keys": layout.key_tiles > most_tiles,
+    }
+    return _listed("sla cannot choose blocks with", features)
+
+
+def trained_refusal(spec: CallSpec, limits: Limits) -> str | None:
+    head_dims = limits.head_dims or (spec.q.shape[3],)
+    if (spec.unquantised or spec.q.dtype) in limits.dtypes and spec.q.shape[3] in head_dims:
+        return None
+    return f"the Triton kernels take 16-bit inputs with a head_dim of {_either(head_dims)}"
+
+
+def _listed(opening: str, features: dict[str, bool]) -> str | None:
+    unsupported = [name for name, used in features.items() if used]
+    return f"{opening} {' or '.join(unsupported)}" if unsupported else None
+
+
+def _either(sizes: tuple[int, ...]) -> str:
+    return f"{', '.join(map(str, sizes[:-1]))} or {sizes[-1]}"

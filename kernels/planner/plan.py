@@ -1,0 +1,122 @@
+"""Decides what a call runs on. Pure: it reads shapes, never values, and touches no device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..backends import BACKENDS, EXACT, REFERENCE, TRAINED
+from ..backends.base import Backend, Plan
+from ..call.blocks import BlockLayout
+from ..call.spec import CallSpec
+from ..call.validate import Options, validate
+from ..cards import ARITHMETIC, PV
+from .cost import beats_dense
+from .limits import quantised_refusal, sparse_refusal, trained_refusal
+from .machine import Machine
+
+TYPICAL_SHAPE = (1, 12, 32760, 128)
+"""Wan 1.3B at 480p."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """No quantised kernel can serve the call."""
+
+    reason: str
+
+
+def plan(spec: CallSpec, machine: Machine) -> Plan | Refusal:
+    if spec.unquantised:
+        return plan_unquantised(spec, machine)
+    if spec.mode == "dense" or spec.is_empty:
+        backend = REFERENCE if machine.forced_backend == REFERENCE.name else EXACT
+        return Plan("dense", backend.name, layout=BlockLayout.dense(spec))
+    card = machine.card
+    names = [machine.forced_backend] if machine.forced_backend else list(card.architecture.kernels)
+    if not names:
+        return Refusal(f"the kernels need an NVIDIA card from Ampere on, not {card.name}")
+    notes: list[str] = []
+    for name in names:
+        if chosen := _plan_on(BACKENDS[name], spec, machine, notes):
+            return chosen
+    return Refusal(_joined(notes) or f"{card.name} has no {spec.mode} kernel on {' or '.join(names)}")
+
+
+def plan_unquantised(spec: CallSpec, machine: Machine, reason: str | None = None) -> Plan:
+    """The fallback of every call. It keeps the formula: exact attention, or SLA's where there is a trained branch."""
+    if not spec.feature_map:
+        return Plan("dense", EXACT.name, reason=reason, layout=BlockLayout.dense(spec))
+    notes = [reason]
+    on_card = spec.device.type == "cuda" and machine.forced_backend != REFERENCE.name and not spec.is_empty
+    for backend in TRAINED if on_card else TRAINED[-1:]:
+        notes.append(unavailable_reason(machine, backend, None) or trained_refusal(spec, backend.limits))
+        if notes[-1] is None:
+            break
+    layout = BlockLayout.dense(spec) if spec.is_empty else BlockLayout.requested(spec)
+    return Plan("sla", backend.name, reason=_joined(notes), layout=layout)
+
+
+def plan_typical_call(mode: str, machine: Machine) -> Plan | Refusal:
+    """What a mode would run on a long sequence, before any call is made."""
+    x = torch.empty(TYPICAL_SHAPE, dtype=torch.bfloat16, device="meta")
+    return plan(validate(x, x, x, Options(mode))[0], machine)
+
+
+def unavailable_reason(machine: Machine, backend: Backend, pv: PV | None) -> str | None:
+    """Why a kernel that the card has cannot be used."""
+    return backend.unavailable(machine, pv) or machine.disabled.get((backend.name, pv))
+
+
+def _plan_on(backend: Backend, spec: CallSpec, machine: Machine, notes: list[str]) -> Plan | None:
+    """None if this back end has no kernel for the call. It adds to `notes` each reason that it meets."""
+    if reason := quantised_refusal(spec, backend.limits):
+        notes.append(reason)
+        return None
+    layout = BlockLayout.requested(spec)
+    if layout.is_sparse and (reason := sparse_refusal(spec, layout, backend.limits)):
+        notes.append(reason)
+        if spec.feature_map or spec.requires_named_kernel:
+            return None
+        layout = BlockLayout.dense(spec)
+
+    speeds = backend.speeds(machine.card)
+    for mode, pv in _candidates(spec, speeds):
+        if reason := unavailable_reason(machine, backend, pv):
+            notes.append(reason)
+            continue
+        if spec.mode in ARITHMETIC and speeds.keys().isdisjoint(ARITHMETIC[spec.mode]):
+            notes.append(f"{machine.card.name} has no {spec.mode} kernel on {backend.name}")
+        chosen = Plan("sla" if layout.is_sparse else mode, backend.name, pv, _joined(notes), layout=layout)
+        is_insisted_on = machine.forced_backend or spec.requires_named_kernel or spec.feature_map
+        if is_insisted_on or beats_dense(spec, chosen, machine.card):
+            return chosen
+        return _plan_small_call(spec, layout, machine, notes)
+    return None
+
+
+def _plan_small_call(spec: CallSpec, layout: BlockLayout, machine: Machine, notes: list[str]) -> Plan:
+    if layout.is_sparse:
+        whole = plan(replace(spec, mode="auto"), machine)
+        if isinstance(whole, Plan) and whole.pv:
+            return replace(whole, reason=_joined([*notes, "this call is too small to gain from skipping blocks"]))
+    return plan_unquantised(spec, machine, _joined([*notes, "exact attention is as fast for this call"]))
+
+
+def _candidates(spec: CallSpec, speeds: dict[PV, float]) -> list[tuple[str, PV]]:
+    """The dense modes and kernels of one back end that may serve the call's mode, best first."""
+    every = [(name, pv) for name, options in ARITHMETIC.items() for pv in options if pv in speeds]
+    if spec.mode in ("auto", "sla"):
+        return sorted(every, key=lambda candidate: -speeds[candidate[1]])
+    own = [(name, pv) for name, pv in every if name == spec.mode]
+    if spec.requires_named_kernel:
+        return own
+    # sage2 stands in for another mode only where it is at least as exact.
+    stand_ins = {"sage2++": (PV.FP8, PV.FP16), "int8": (PV.FP16,)}.get(spec.mode, ())
+    return own + [("sage2", pv) for pv in stand_ins if pv in speeds]
+
+
+def _joined(notes: Iterable[str | None]) -> str | None:
+    return "; ".join(dict.fromkeys(filter(None, notes))) or None

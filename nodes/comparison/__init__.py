@@ -1,0 +1,1 @@
+"""Attention Compare's measurements, and what is made of them."""

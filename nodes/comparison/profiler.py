@@ -1,0 +1,153 @@
+"""Measures every setting on a spread of a sampler's real attention calls, and lets the sampler go on as exact."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels import dispatch
+from ...kernels.backends.eager import chunked
+from ...kernels.call.linear_branch import LinearBranch
+from ...kernels.call.spec import Inputs
+from ...kernels.call.validate import Options, validate, validate_trained
+from ...kernels.dispatch import Result
+from ...kernels.planner.plan import Refusal
+from ..hook.arguments import QKV, AttentionArgs
+from ..hook.override import Override, current
+from ..hook.request import Request, request_for
+from ..models.forward_pass import UNLOCATED, SelfAttention
+from ..models.linear_branches import BLOCK_SIZE, SPARSITY
+from ..reporting.run_report import HOST_KERNEL
+from ..reporting.stopwatch import Stopwatch
+from ..settings import Schedule, Settings
+
+SPREAD = 3
+"""Steps, and blocks in each."""
+SAMPLED_ROWS, TIMED_RUNS = 256, 3
+NO_PATCH = "no patch"
+CANDIDATES = {
+    **{mode: Settings(mode, 0, "auto", True, False) for mode in ("dense", "auto", "sage2", "sage2++", "int8")},
+    **{f"sla {share}": Settings("sla", share, "auto", True, False) for share in (0.5, 0.7, 0.8, 0.9, 0.95)},
+}
+
+
+@dataclass
+class Measurements:
+    seconds: list[float] = field(default_factory=list)
+    errors: list[float] = field(default_factory=list)
+    kernels: set[str] = field(default_factory=set)
+    reasons: set[str] = field(default_factory=set)
+
+
+def spread(count: int) -> set[int]:
+    """The middles of equal parts."""
+    return {(2 * part + 1) * count // (2 * SPREAD) for part in range(SPREAD)}
+
+
+class ProfilingOverride(Override):
+    def __init__(self, is_trained: bool, model_sampling: Any, earlier: Any, check_in: Callable[[], None]) -> None:
+        """`check_in` is called between measurements, and raises to interrupt them."""
+        settings = CANDIDATES[f"sla {SPARSITY}"] if is_trained else CANDIDATES["dense"]
+        super().__init__(settings, Schedule(0, 1, ()), model_sampling, earlier)
+        self.measurements: defaultdict[str, Measurements] = defaultdict(Measurements)
+        self.places: set[tuple[int, int]] = set()
+        """The steps and blocks that were measured."""
+        self._check_in, self._unlocated = check_in, (current.model_pass, 0)
+
+    def decide(self, func: Callable[..., Tensor], given: QKV, args: AttentionArgs, can_free_keys: bool) -> Request:
+        qkv = args.split_heads(*given)
+        where = self.locate(qkv, args)
+        if not current.nan_tracer and (place := self._place(where, args)):
+            self.places.add(place)
+            self._measure(lambda: func(*given, args.heads, **args.keywords), qkv, args, where)
+        return request_for(qkv, args, self.settings, where if self.branches else None, self.branches)
+
+    def _place(self, where: SelfAttention | str, args: AttentionArgs) -> tuple[int, int] | None:
+        """None unless this call is to be measured."""
+        if isinstance(where, SelfAttention):
+            block, blocks = where.block, where.blocks
+        elif where == UNLOCATED and current.model_pass:
+            block = self._unlocated[1] if self._unlocated[0] is current.model_pass else 0
+            blocks, self._unlocated = current.model_pass.blocks, (current.model_pass, block + 1)
+        else:
+            return None
+        if block not in spread(blocks or SPREAD):
+            return None
+        sigmas = args.options["sample_sigmas"][:-1]
+        step = int((sigmas - args.options["sigmas"].max()).abs().argmin())
+        return (step, block) if step in spread(len(sigmas)) and (step, block) not in self.places else None
+
+    def _measure(
+        self, unpatched: Callable[[], Tensor], qkv: QKV, args: AttentionArgs, where: SelfAttention | str
+    ) -> None:
+        q = qkv[0]
+        rows = torch.linspace(0, q.shape[2] - 1, min(SAMPLED_ROWS, q.shape[2]), device=q.device).long()
+        if self.branches and isinstance(where, SelfAttention):
+            exact = _trained_rows(qkv, rows, self.branches.branch(where.block, q.device), where)
+        else:
+            exact = _exact_rows(qkv, rows, args)
+
+        def run(name: str) -> Tensor:
+            measured = self.measurements[name]
+            if settings := CANDIDATES.get(name):
+                request = request_for(qkv, args, settings, where if settings.mode == "sla" else None, self.branches)
+                outcome = request.submit()
+                assert isinstance(outcome, Result | Refusal)
+                reason = outcome.run.reason if isinstance(outcome, Result) else outcome.reason
+                measured.reasons.update(filter(None, (request.why, reason)))
+                if isinstance(outcome, Result):
+                    measured.kernels.add(outcome.run.kernel)
+                    return outcome.out
+            measured.kernels.add(HOST_KERNEL)
+            out = unpatched()
+            return out if args.keywords["skip_output_reshape"] else out.unflatten(2, (args.heads, -1)).transpose(1, 2)
+
+        for name in (NO_PATCH, *CANDIDATES):
+            self._check_in()
+            measured = self.measurements[name]
+            # One output at a time, and only its sampled rows are kept. This first run also compiles the kernel.
+            measured.errors.append(float((run(name)[:, :, rows].float() - exact).norm() / exact.norm()))
+            stopwatches = [Stopwatch(q.device) for _ in range(TIMED_RUNS if q.is_cuda else 1)]
+            for stopwatch in stopwatches:
+                stopwatch.start()
+                run(name)
+                stopwatch.stop()
+            measured.seconds.append(statistics.median(stopwatch.seconds() for stopwatch in stopwatches))
+
+
+def _each_head(qkv: QKV) -> Iterator[QKV]:
+    q, k, v = qkv
+    for head in range(q.shape[1]):
+        key_head = head * k.shape[1] // q.shape[1]
+        yield q[:, head, None], k[:, key_head, None], v[:, key_head, None]
+
+
+def _exact_rows(qkv: QKV, rows: Tensor, args: AttentionArgs) -> Tensor:
+    """In fp32, a head at a time."""
+    spec, whole = validate(*qkv, Options(scale=args.scale), args.mask)
+    parts = []
+    for head, (q, k, v) in enumerate(_each_head(qkv)):
+        mask = None
+        if whole.mask is not None:
+            mask = whole.mask.expand(-1, *whole.q.shape[1:3], -1)[:, head, None]
+            mask = mask[:, :, rows if mask.stride(2) else slice(1)]
+        inputs = Inputs(q[:, :, rows].float(), k, v, mask)
+        parts.append(chunked.attend(spec.describing(inputs), inputs).out)
+    return torch.cat(parts, 1)
+
+
+def _trained_rows(qkv: QKV, rows: Tensor, branch: LinearBranch, where: SelfAttention) -> Tensor:
+    """For a model trained with SLA, exact means its own formula with nothing quantised."""
+    options = Options(sparsity=SPARSITY, block_size=BLOCK_SIZE, keep=where.keep, unquantised=qkv[0].dtype)
+    parts = []
+    for head in _each_head(qkv):
+        result = dispatch.attempt(*validate_trained(*head, branch, options))
+        assert isinstance(result, Result)
+        parts.append(result.out[:, :, rows].float())
+    return torch.cat(parts, 1)

@@ -1,0 +1,139 @@
+"""ComfyUI's attention hook: takes the host's calls to the library, and hands back those that it declines."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ...kernels.dispatch import PreparedCall, Result
+from ...kernels.planner.plan import Refusal
+from ..models.forward_pass import ModelPass, SelfAttention
+from ..models.linear_branches import LinearBranches
+from ..reporting.call_stats import CallStats, Ticket
+from ..reporting.nan_trace import NanTracer
+from ..reporting.run_report import EARLIER_KERNEL, HOST_KERNEL, SamplerRun
+from ..settings import Schedule, Settings, Steps
+from .arguments import QKV, AttentionArgs
+from .request import Outcome, Request, request_for
+
+
+class Container(Protocol):
+    """From ComfyUI 0.33 on, a model may hand over its only reference to a tensor in one of these."""
+
+    def peek(self) -> Tensor: ...
+    def take(self) -> Tensor: ...
+
+
+class _Current(threading.local):
+    """With several cards, ComfyUI runs the model in a thread for each."""
+
+    model_pass: ModelPass | None = None
+    nan_tracer: NanTracer | None = None
+
+
+current = _Current()
+
+
+class Override:
+    def __init__(
+        self, settings: Settings, schedule: Schedule, model_sampling: Any, earlier: Callable[..., Tensor] | None
+    ) -> None:
+        self.settings, self.schedule = settings, schedule
+        # A second Attention Patch replaces the first. Any other node's hook still gets the declined calls.
+        self.earlier: Callable[..., Tensor] | None = earlier.earlier if isinstance(earlier, Override) else earlier
+        self.runs: dict[str | None, SamplerRun] = {}
+        """Each sampler node's latest, oldest first."""
+        self.begin(model_sampling)
+
+    def begin(self, model_sampling: Any, branches: LinearBranches | None = None) -> SamplerRun:
+        """Starts a sampler's run."""
+        self.steps = Steps(self.schedule, model_sampling)
+        self.branches = branches if self.settings.skipped == "auto" else None
+        self.run = SamplerRun()
+        return self.run
+
+    @property
+    def stats(self) -> CallStats:
+        return self.run.stats
+
+    @torch.compiler.disable
+    def __call__(
+        self, func: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *others: Any, **keywords: Any
+    ) -> Tensor:
+        args = AttentionArgs(*others, **keywords)
+        outcome, why, ticket = self._submit(func, (q, k, v), args, can_free_keys=False)
+        if isinstance(outcome, Refusal):
+            out = self._decline(func, (q, k, v), args, outcome, ticket)
+        else:
+            out = self._finish(outcome, why, args, ticket)
+        if current.nan_tracer:
+            current.nan_tracer.check(q, k, v, out)
+        return out
+
+    @torch.compiler.disable
+    def container_function(self, q: Container, k: Container, v: Container, *others: Any, **keywords: Any) -> Tensor:
+        """Lets go of K and V once they are quantised, so that the output can take their place."""
+        if current.nan_tracer:
+            return self(_host_attention, q.take(), k.take(), v.take(), *others, **keywords)
+        args = AttentionArgs(*others, **keywords)
+        # Views of one fused buffer free nothing while Q lives, and a fallback could no longer have them.
+        is_fused = _storage(q) == _storage(k) == _storage(v)
+        outcome, why, ticket = self._submit(_host_attention, (q.peek(), k.peek(), v.peek()), args, not is_fused)
+        if not isinstance(outcome, Refusal):
+            for container in (q, k, v):
+                container.take()
+            return self._finish(outcome, why, args, ticket)
+        if hasattr(self.earlier, "container_function"):
+            out = self.earlier.container_function(q, k, v, args.heads, **args.keywords)  # type: ignore[union-attr]
+            self.stats.count(ticket, (EARLIER_KERNEL, outcome.reason))
+            return out
+        return self._decline(_host_attention, (q.take(), k.take(), v.take()), args, outcome, ticket)
+
+    def decide(self, func: Callable[..., Tensor], given: QKV, args: AttentionArgs, can_free_keys: bool) -> Request:
+        """What to ask of the library. `func` is the host's attention, for a subclass that compares with it."""
+        qkv = args.split_heads(*given)
+        place = self.locate(qkv, args) if self.settings.mode == "sla" else None
+        if isinstance(place, SelfAttention):
+            place = self.steps.why_dense(place, args.options, every_step=self.branches is not None) or place
+        return request_for(qkv, args, self.settings, place, self.branches, can_free_keys)
+
+    def locate(self, qkv: QKV, args: AttentionArgs) -> SelfAttention | str:
+        return (current.model_pass or ModelPass()).locate(qkv[0].shape[-2], qkv[1].shape[-2], args.options)
+
+    def _submit(
+        self, func: Callable[..., Tensor], given: QKV, args: AttentionArgs, can_free_keys: bool
+    ) -> tuple[Outcome, str | None, Ticket]:
+        """The request must not outlive this, because it holds K and V."""
+        request = self.decide(func, given, args, can_free_keys)
+        ticket = self.stats.start(request.kind, given[0].device)
+        return request.submit(), request.why, ticket
+
+    def _finish(self, outcome: Result | PreparedCall, why: str | None, args: AttentionArgs, ticket: Ticket) -> Tensor:
+        out, _, run = outcome.attend() if isinstance(outcome, PreparedCall) else outcome
+        reason = f"{why}; {run.reason}" if why and run.reason else why or run.reason
+        self.stats.count(ticket, (run.kernel, reason), run.exact_share if run.mode == "sla" else None)
+        return args.merge_heads(out)
+
+    def _decline(
+        self, func: Callable[..., Tensor], given: QKV, args: AttentionArgs, refusal: Refusal, ticket: Ticket
+    ) -> Tensor:
+        arguments = (*given, args.heads)
+        out = self.earlier(func, *arguments, **args.keywords) if self.earlier else func(*arguments, **args.keywords)
+        self.stats.count(ticket, (EARLIER_KERNEL if self.earlier else HOST_KERNEL, refusal.reason))
+        return out
+
+
+def _storage(container: Container) -> int:
+    return container.peek().untyped_storage().data_ptr()
+
+
+def _host_attention(*args: Any, **kwargs: Any) -> Tensor:
+    """The container protocol does not pass it. The keywords tell it that it is already inside the hook."""
+    from comfy.ldm.modules import attention
+
+    chosen = attention.optimized_attention if kwargs.get("mask") is None else attention.optimized_attention_masked
+    return chosen(*args, **kwargs)

@@ -1,0 +1,97 @@
+"""Turns the node's settings and a call's place in the model into one call of the library."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels import dispatch
+from ...kernels.call.linear_branch import LinearBranch
+from ...kernels.call.validate import Options, validate, validate_trained
+from ...kernels.dispatch import PreparedCall, Result
+from ...kernels.planner.machine import forced_backend
+from ...kernels.planner.plan import Refusal
+from ..models import linear_branches
+from ..models.forward_pass import SelfAttention
+from ..models.linear_branches import LinearBranches
+from ..settings import Settings
+from .arguments import QKV, AttentionArgs
+
+FULL_PRECISION = "the model asked for full precision"
+BLOCK_SIZE = Options().block_size
+
+Place = SelfAttention | str | None
+"""Of a call that may be sparse, or why sla must be dense. In other modes it is None."""
+Outcome = Result | PreparedCall | Refusal
+
+
+class Request(NamedTuple):
+    qkv: QKV
+    """With their heads split."""
+    mask: Tensor | None
+    options: Options
+    why: str | None
+    """Why the call is not the one that the node's settings name."""
+    branch: LinearBranch | None = None
+
+    @property
+    def kind(self) -> Hashable:
+        """Calls of one kind take about the same time, so only some of them need be timed."""
+        q, k, _ = self.qkv
+        return q.device, q.shape, k.shape, self.mask is None, self.options.sparsity, self.why
+
+    def submit(self) -> Outcome:
+        """With `frees_keys`, it stops at a prepared call."""
+        qkv, mask, options, _, branch = self
+        if branch:
+            spec, inputs = validate_trained(*qkv, branch, options, mask)
+        elif (qkv[0].is_cuda and not torch.version.hip) or forced_backend() or options.strict:
+            try:
+                spec, inputs = validate(*qkv, options, mask)
+            except (TypeError, ValueError) as error:
+                # The host takes more than the library does, such as a broadcast batch.
+                if options.strict:
+                    raise
+                return Refusal(str(error))
+        else:
+            # The host knows how to keep attention within memory on these devices.
+            return Refusal(f"there is no {options.mode} kernel without an NVIDIA card")
+        return dispatch.prepare(spec, inputs) if options.frees_keys else dispatch.attempt(spec, inputs)
+
+
+def request_for(
+    qkv: QKV,
+    args: AttentionArgs,
+    settings: Settings,
+    place: Place,
+    branches: LinearBranches | None,
+    can_free_keys: bool = False,
+) -> Request:
+    q = qkv[0]
+    mode = settings.mode
+    keep, why = (place.keep, None) if isinstance(place, SelfAttention) else ((), place)
+    branch = branches.branch(place.block, q.device) if branches and isinstance(place, SelfAttention) else None
+    unquantised = None
+    if args.wants_exact and mode != "dense":
+        why = FULL_PRECISION
+        if branch:
+            unquantised = q.dtype
+        else:
+            mode = "dense"
+    options = Options(
+        mode,
+        scale=args.scale,
+        sparsity=0.0 if why and not branch else settings.sparsity,
+        skipped="summarize" if settings.skipped == "auto" else settings.skipped,
+        regroup=settings.regroup,
+        strict=settings.strict,
+        block_size=linear_branches.BLOCK_SIZE if branch else BLOCK_SIZE,
+        keep=keep,
+        unquantised=unquantised,
+        # A large call then packs all its heads at once. That does not pay where the kernels need copies of the inputs.
+        frees_keys=can_free_keys and q.element_size() == 2 and q.shape[-1] % 8 == 0,
+    )
+    return Request(qkv, args.mask, options, why, branch)

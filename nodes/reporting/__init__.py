@@ -1,0 +1,1 @@
+"""What ran and what went wrong, and how the user is told."""

@@ -1,0 +1,117 @@
+"""Counts a sampler's attention calls, and times a sample of them without waiting for the device.
+
+Timing a call costs the host more than the rest of the hook. So of each kind of call the first few are timed, and then
+a share of the others, which stand for those between them.
+"""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import torch
+
+from .stopwatch import Stopwatch, can_time
+
+Row = tuple[str, str | None]
+"""A kernel, and the reason why it is not simply the chosen mode's."""
+Ticket = tuple[Hashable, Stopwatch | None]
+"""Of a call that has started: its kind, and its stopwatch if it is timed."""
+
+ALWAYS_TIMED = 8
+TIMED_SHARE = 1 / 7
+"""Drawn at random: any fixed stride keeps meeting the same blocks in a model with some number of them."""
+EVENTS_IN_FLIGHT = 32
+
+
+@dataclass
+class _Series:
+    """The calls of one kind that ended in one row."""
+
+    kind: Hashable
+    row: Row
+    calls: int = 0
+    times: dict[int, float] = field(default_factory=dict)
+    """Seconds, by the index of the call."""
+
+    def seconds(self) -> float | None:
+        """Of all its calls. The first may compile its kernel, so it counts as the mean of the next few."""
+        early = [time for index, time in self.times.items() if 0 < index < ALWAYS_TIMED]
+        late = [time for index, time in self.times.items() if index >= ALWAYS_TIMED]
+        if not early and not late:
+            return None
+        early_calls = min(self.calls, ALWAYS_TIMED)
+        return fmean(early or late) * early_calls + fmean(late or early) * (self.calls - early_calls)
+
+
+class CallStats:
+    def __init__(self) -> None:
+        self.calls: Counter[Row] = Counter()
+        self.exact_work: dict[Row, float] = {}
+        """For sla's rows: the sum of their calls' exact shares."""
+        self._series: dict[tuple[Hashable, Row], _Series] = {}
+        self._latest: dict[Hashable, _Series] = {}
+        """By kind. A call's row is known only once it has run, and is nearly always that of the one before."""
+        self._running: deque[tuple[_Series, int, Stopwatch]] = deque()
+        self._spare: defaultdict[torch.device, list[Stopwatch]] = defaultdict(list)
+        self._lock = threading.Lock()
+        # Its own generator, because other nodes seed the global one and rely on its sequence.
+        self._random = random.Random(0)
+
+    def start(self, kind: Hashable, device: torch.device) -> Ticket:
+        series = self._latest.get(kind)
+        is_timed = series is None or series.calls < ALWAYS_TIMED or self._random.random() < TIMED_SHARE
+        if not is_timed or not can_time(device):
+            return kind, None
+        with self._lock:
+            while len(self._running) > EVENTS_IN_FLIGHT and self._running[0][2].is_ready:
+                self._read_oldest()
+            spare = self._spare[device]
+            stopwatch = spare.pop() if spare else Stopwatch(device)
+        stopwatch.start()
+        return kind, stopwatch
+
+    def count(self, ticket: Ticket, row: Row, exact_share: float | None = None) -> None:
+        kind, stopwatch = ticket
+        if stopwatch:
+            stopwatch.stop()
+        with self._lock:
+            series = self._latest.get(kind)
+            if series is None or series.row != row:
+                series = self._latest[kind] = self._series.setdefault((kind, row), _Series(kind, row))
+            if stopwatch:
+                self._running.append((series, series.calls, stopwatch))
+            series.calls += 1
+            self.calls[row] += 1
+            if exact_share is not None:
+                self.exact_work[row] = self.exact_work.get(row, 0) + exact_share
+
+    def seconds(self, row: Row) -> float | None:
+        """An estimate for all the row's calls, or None where nothing could be timed. Waits for the device."""
+        with self._lock:
+            while self._running:
+                self._read_oldest()
+            self._spare.clear()
+            own = [series for series in self._series.values() if series.row == row]
+            kinds = {series.kind for series in own}
+            # A rare fallback may miss every sample. It then counts as the other calls of its kind.
+            timed = [series for series in own if series.times]
+            timed = timed or [series for series in self._series.values() if series.kind in kinds and series.times]
+            return _mean_seconds(timed) * self.calls[row] if timed else None
+
+    def _read_oldest(self) -> None:
+        series, index, stopwatch = self._running.popleft()
+        series.times[index] = stopwatch.seconds()
+        self._spare[stopwatch.device].append(stopwatch)
+
+
+def _mean_seconds(timed: Sequence[_Series]) -> float:
+    """Of one call. First calls count only where there are no others."""
+    totals = [(seconds, series.calls) for series in timed if (seconds := series.seconds()) is not None]
+    if not totals:
+        return fmean(series.times[0] for series in timed)
+    return sum(seconds for seconds, _ in totals) / sum(calls for _, calls in totals)

@@ -1,0 +1,37 @@
+"""Finds where a result stopped being finite. The costly checks only run on a second pass, once one has gone wrong."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+OVERFLOW_ADVICE = "Try --bf16-unet or --fp32-unet, turn LoRAs down, and check that the model's file is whole."
+CAUSES = {
+    "model inputs": "The latent or the prompt's embedding already held NaN or infinity before the model ran."
+    " Check the nodes that make them, and try the text encoder and the VAE in fp32.",
+    "attention inputs": "The model's q, k or v already held NaN or infinity, and no earlier attention had made any. "
+    + OVERFLOW_ADVICE,
+    "attention": "Attention turned finite inputs into NaN or infinity."
+    " Set the mode to dense, run attention-patch doctor, and report it.",
+    "model": "Every attention call was finite, and the model then made NaN or infinity elsewhere. " + OVERFLOW_ADVICE,
+    "sampler": "Every output of the model was finite, and the sampler made NaN or infinity from them."
+    " Try a lower cfg, or another sampler or scheduler.",
+}
+
+
+def is_finite(*values: Any) -> bool:
+    # The extremes need no memory, and show any NaN or infinity.
+    tensors = [x for x in values if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
+    return all(bool(extreme.isfinite()) for x in tensors for extreme in x.aminmax())
+
+
+class NanTracer:
+    """Watches the attention calls of one pass for the first that goes wrong."""
+
+    def __init__(self) -> None:
+        self.cause = "model"
+
+    def check(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+        if self.cause == "model":
+            self.cause = "attention inputs" if not is_finite(q, k, v) else "model" if is_finite(out) else "attention"

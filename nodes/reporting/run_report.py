@@ -1,0 +1,81 @@
+"""What ran, as the versioned JSON of Attention Report and as the lines that the nodes show."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...kernels.cards import Card
+from .call_stats import CallStats, Row
+from .nan_trace import CAUSES
+
+FORMAT_VERSION = 1
+HOST_KERNEL = "ComfyUI's attention"
+EARLIER_KERNEL = "the earlier attention node"
+
+
+@dataclass
+class SamplerRun:
+    prompt_id: str | None = None
+    stats: CallStats = field(default_factory=CallStats)
+    warnings: list[str] = field(default_factory=list)
+    seconds: float = 0
+    hook: object = None
+    """What the model calls for attention, while the run lasts."""
+    not_finite: str | None = None
+    """One of `nan_trace.CAUSES`."""
+
+
+def report(card: Card, settings: dict[str, Any] | None, runs: Sequence[SamplerRun], *warnings: str) -> dict[str, Any]:
+    kernels = [_kernel(row, runs) for row in dict.fromkeys(row for run in runs for row in run.stats.calls)]
+    sparse = [row for row in kernels if row["exact_share"] is not None]
+    exact_work, sparse_calls = (sum(row["calls"] * (row["exact_share"] if n else 1) for row in sparse) for n in (1, 0))
+    cause = next((run.not_finite for run in runs if run.not_finite), None)
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "card": {"name": card.name, "family": card.family},
+        "settings": settings,
+        "kernels": kernels,
+        "sparsity_reached": round(1 - exact_work / sparse_calls, 4) if sparse else None,
+        "sampling_seconds": round(sum(run.seconds for run in runs), 4),
+        "warnings": list(dict.fromkeys([*warnings, *(text for run in runs for text in run.warnings)])),
+        "not_finite": cause and {"cause": cause, "inputs_already_were": "inputs" in cause, "advice": CAUSES[cause]},
+    }
+    return facts | {"lines": _lines(facts)}
+
+
+def _kernel(row: Row, runs: Sequence[SamplerRun]) -> dict[str, Any]:
+    all_stats = [run.stats for run in runs if row in run.stats.calls]
+    calls = sum(stats.calls[row] for stats in all_stats)
+    seconds = [stats.seconds(row) for stats in all_stats]
+    exact_work = sum(stats.exact_work.get(row, 0) for stats in all_stats)
+    return {
+        "kernel": row[0],
+        "calls": calls,
+        "seconds": None if None in seconds else round(sum(filter(None, seconds)), 6),
+        "exact_share": round(exact_work / calls, 4) if exact_work else None,
+        "reason": row[1],
+    }
+
+
+def _lines(facts: dict[str, Any]) -> list[str]:
+    lines = []
+    for row in facts["kernels"]:
+        parts = [f"{row['kernel']} x {row['calls']}"]
+        parts += [] if row["seconds"] is None else [_duration(row["seconds"])]
+        parts += [] if row["exact_share"] is None else [f"sparsity {1 - row['exact_share']:.3f}"]
+        lines.append(", ".join(parts) + (f" ({row['reason']})" if row["reason"] else ""))
+    if lines and all(row["seconds"] is not None for row in facts["kernels"]):
+        attention = sum(row["seconds"] for row in facts["kernels"])
+        lines.append(f"Attention took {_duration(attention)} of the sampler's {_duration(facts['sampling_seconds'])}.")
+    return lines
+
+
+def all_warnings(facts: dict[str, Any]) -> list[str]:
+    broken = facts["not_finite"]
+    return ([f"The result is not finite. {broken['advice']}"] if broken else []) + facts["warnings"]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"

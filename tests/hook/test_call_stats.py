@@ -1,0 +1,127 @@
+"""The report's times, which come from a sample of the calls. The clock here is made up."""
+
+from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from attention_patch.nodes.reporting import call_stats, stopwatch
+from attention_patch.nodes.reporting.call_stats import CallStats
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+ROW, FALLBACK = ("a kernel", None), ("the host", "out of memory")
+
+
+@pytest.fixture
+def stats():
+    return CallStats()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(stopwatch, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def call(stats, clock):
+    def call(seconds, kind="self", row=ROW, device=CPU):
+        ticket = stats.start(kind, device)
+        clock.now += seconds
+        stats.count(ticket, row)
+
+    return call
+
+
+@pytest.fixture
+def card(monkeypatch, clock):
+    """CUDA events on the made-up clock."""
+    card = SimpleNamespace(events=[], is_idle=True, is_capturing=False)
+
+    class Event:
+        def __init__(self, enable_timing):
+            card.events.append(self)
+
+        def record(self, stream):
+            self.time = clock.now
+
+        def query(self):
+            return card.is_idle
+
+        def synchronize(self):
+            assert card.is_idle, "the host waited for the card"
+
+        def elapsed_time(self, end):
+            return 1000 * (end.time - self.time)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: card.is_capturing)
+    return card
+
+
+@pytest.mark.parametrize("blocks", [7, 28, 30, 42, 48])
+def test_every_block_is_timed_about_as_often(stats, blocks):
+    steps, timed = 1400, Counter()
+    for index in range(blocks * steps):
+        _, watch = ticket = stats.start("self", CPU)
+        stats.count(ticket, ROW)
+        timed[index % blocks] += watch is not None
+    # Over four standard deviations.
+    assert all(count == pytest.approx(steps / 7, rel=0.3) for count in timed.values())
+
+
+def test_kinds_that_share_a_row_are_scaled_apart(stats, call):
+    for _ in range(300):
+        call(1.0, "self")
+        call(0.01, "text")
+        call(0.02, "text")
+    assert stats.calls == {ROW: 900}
+    assert stats.seconds(ROW) == pytest.approx(309, rel=0.002)
+
+
+def test_slow_first_calls_are_not_scaled_up(stats, call):
+    for seconds in [100] + [2] * 7 + [1] * 992:
+        call(seconds)
+    assert stats.seconds(ROW) == pytest.approx(8 * 2 + 992)
+
+
+def test_an_only_call_counts_as_it_was(stats, call):
+    call(3)
+    assert stats.seconds(ROW) == 3
+
+
+def test_a_fallback_that_missed_the_sample_still_has_a_time(stats, call, monkeypatch):
+    monkeypatch.setattr(call_stats, "TIMED_SHARE", 0)
+    for index in range(100):
+        call(1, row=FALLBACK if index == 50 else ROW)
+    assert (stats.seconds(ROW), stats.seconds(FALLBACK)) == pytest.approx((99, 1))
+
+
+def test_other_accelerators_are_counted_but_not_timed(stats, call):
+    call(1, device=torch.device("mps"))
+    assert stats.calls == {ROW: 1} and stats.seconds(ROW) is None
+
+
+def test_events_are_used_again(stats, call, card):
+    for _ in range(2000):
+        call(0.5, device=CUDA)
+    assert len(card.events) <= 2 * (call_stats.EVENTS_IN_FLIGHT + 1)
+    assert stats.seconds(ROW) == pytest.approx(1000)
+
+
+def test_a_busy_card_is_not_waited_for(stats, call, card):
+    card.is_idle = False
+    for _ in range(2000):
+        call(0.5, device=CUDA)
+    card.is_idle = True
+    assert stats.seconds(ROW) == pytest.approx(1000)
+
+
+def test_a_capture_holds_no_event(stats, call, card):
+    card.is_capturing = True
+    call(1, device=CUDA)
+    assert not card.events and stats.seconds(ROW) is None
