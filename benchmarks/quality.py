@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from attention_patch.cli.install import install
-from tools.comfyui import wan
-from tools.comfyui.server import ComfyUI
 from tools.shapes import render
 
 SPARSITIES = (0.5, 0.7, 0.8, 0.9, 0.95)
@@ -29,25 +25,21 @@ CLIP = render.Clip(videos=16)
 
 def measure(fine_tuned: Path) -> dict[str, Any]:
     """Each video's PSNR, by schedule, setting and sparsity."""
-    with tempfile.TemporaryDirectory() as folder:
-        wan.install_test_model(base := Path(folder))
-        render.install_demo_model(base, fine_tuned)
-        install(base)
-        with ComfyUI(base) as comfyui:
-            dense = render.pictures(comfyui, CLIP, mode="dense")
+    with render.serve(fine_tuned) as comfyui:
+        dense = render.pictures(comfyui, CLIP, mode="dense")
 
-            def psnr(**patch: Any) -> list[float]:
-                return render.psnr(render.pictures(comfyui, CLIP, strict=True, **patch), dense).tolist()
+        def psnr(**patch: Any) -> list[float]:
+            return render.psnr(render.pictures(comfyui, CLIP, strict=True, **patch), dense).tolist()
 
-            def curve(**patch: Any) -> list[list[float]]:
-                return [psnr(mode="sla", sparsity=sparsity, **patch) for sparsity in SPARSITIES]
+        def curve(**patch: Any) -> list[list[float]]:
+            return [psnr(mode="sla", sparsity=sparsity, **patch) for sparsity in SPARSITIES]
 
-            curves = {
-                schedule: {name: curve(sparse_start=start, **patch) for name, patch in SETTINGS.items()}
-                for schedule, start in SCHEDULES.items()
-            }
-            curves["Every step sparse"][FINE_TUNED] = curve(model=fine_tuned.name)
-            return {"sage2": psnr(mode="sage2"), "curves": curves}
+        curves = {
+            schedule: {name: curve(sparse_start=start, **patch) for name, patch in SETTINGS.items()}
+            for schedule, start in SCHEDULES.items()
+        }
+        curves["Every step sparse"][FINE_TUNED] = curve(model=fine_tuned.name)
+        return {"sage2": psnr(mode="sage2"), "curves": curves}
 
 
 def plot(results: dict[str, Any], path: Path) -> None:

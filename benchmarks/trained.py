@@ -9,25 +9,25 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from attention_patch import SageSparseLinearAttention, SparseLinearAttention, last_run
+from attention_patch.cli.bench.cases import PRESETS, SUITES, Case
+from attention_patch.cli.bench.contenders import Attend, contenders
 from attention_patch.kernels.testing import fp64
 from attention_patch.kernels.testing.timing import interleave
 
+DEVICE = torch.device("cuda")
 TOPK = 0.1
 MAX_ERROR, MAX_TRAINING_ERROR = 0.042, 0.012
 
 
-def cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return scaled_dot_product_attention(q, k, v)
+def cudnn(case: Case) -> Attend:
+    return next(x.attend for x in contenders(case, DEVICE, [], 1 - TOPK, peers=False) if x.name == "cuDNN")
 
 
-def prepared(module: SparseLinearAttention, heads: int, tokens: int) -> list[Tensor]:
-    torch.nn.init.normal_(module.cuda().proj_l.weight, std=0.25)
-    return [torch.randn(1, tokens, heads, 128, device="cuda", dtype=torch.bfloat16).transpose(1, 2) for _ in range(3)]
+def prepared(module: SparseLinearAttention, case: Case) -> list[Tensor]:
+    torch.nn.init.normal_(module.to(DEVICE).proj_l.weight, std=0.25)
+    return case.make(DEVICE)
 
 
 def formula(module: SparseLinearAttention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -44,9 +44,9 @@ def report(title: str, error: float, bound: float, dense: Callable[[], object], 
     print(f"{title:70}{theirs:9.2f}{own:9.2f}{theirs / own:9.2f}{error:8.4f}  {run.kernel}", flush=True)
 
 
-def training(heads: int, tokens: int, block_size: tuple[int, int]) -> None:
-    module = SparseLinearAttention(128, TOPK, "softmax", *block_size)
-    inputs = [x.requires_grad_() for x in prepared(module, heads, tokens)]
+def training(case: Case, block_size: tuple[int, int]) -> None:
+    module = SparseLinearAttention(case.head_dim, TOPK, "softmax", *block_size)
+    inputs = [x.requires_grad_() for x in prepared(module, case)]
 
     def step(attend: Callable[..., Tensor], gradient: Tensor) -> tuple[Tensor, ...]:
         out = attend(*inputs)
@@ -60,18 +60,18 @@ def training(heads: int, tokens: int, block_size: tuple[int, int]) -> None:
     wanted = exact.detach(), *torch.autograd.grad(exact, (q, k, v), probe[:, -1:, :1024].double())
     pairs = zip(step(module, probe)[:4], wanted, strict=True)
     error = float(torch.tensor([fp64.error(x[:, -1:, : y.shape[2]], y) for x, y in pairs]).max())
-    title = f"forward and backward, {heads} heads, {tokens} tokens, blocks of {block_size}"
-    report(title, error, MAX_TRAINING_ERROR, *(functools.partial(step, f, gradient) for f in (cudnn, module)))
+    title = f"forward and backward, {case.heads} heads, {case.queries} tokens, blocks of {block_size}"
+    report(title, error, MAX_TRAINING_ERROR, *(functools.partial(step, f, gradient) for f in (cudnn(case), module)))
 
 
 @torch.no_grad()
-def inference(heads: int, tokens: int) -> None:
-    module = SageSparseLinearAttention(128, TOPK)
-    q, k, v = prepared(module, heads, tokens)
-    rows = slice((tokens - 256) // 128 * 128, tokens)
+def inference(case: Case) -> None:
+    module = SageSparseLinearAttention(case.head_dim, TOPK)
+    q, k, v = prepared(module, case)
+    rows = slice((case.queries - 256) // 128 * 128, case.queries)
     error = fp64.error(module(q, k, v)[:, -1:, rows], formula(module, q[:, -1:, rows], k[:, -1:], v[:, -1:]))
-    title = f"quantised forward, {heads} heads, {tokens} tokens, blocks of (128, 64)"
-    report(title, error, MAX_ERROR, *(functools.partial(f, q, k, v) for f in (cudnn, module)))
+    title = f"quantised forward, {case.heads} heads, {case.queries} tokens, blocks of (128, 64)"
+    report(title, error, MAX_ERROR, *(functools.partial(f, q, k, v) for f in (cudnn(case), module)))
 
 
 def main() -> None:
@@ -82,9 +82,9 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Unit-normal bf16, NHD, topk {TOPK}.")
     print(f"{'':70}{'cuDNN ms':>9}{'ms':>9}{'x cuDNN':>9}{'error':>8}")
     for block_size in ((64, 64), (128, 64)):
-        training(12, 32760, block_size)
-    for heads, tokens in ((12, 32760), (40, 75600)):
-        inference(heads, tokens)
+        training(PRESETS["wan-480p"], block_size)
+    for case in SUITES["headline"]:
+        inference(case)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from attention_patch.cli.install import install
+from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.cards import PV, card_of
 from attention_patch.kernels.testing import fp64
 
 from .checkout import WORK
 from .comfyui import wan
-from .comfyui.server import ComfyUI, WorkflowError
+from .comfyui.server import ComfyUI
 from .shapes import render
 
 PATCHES: dict[str, dict[str, Any]] = {
@@ -45,8 +46,8 @@ def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched
         wan.install_test_model(base, size)
         install(base)
         with ComfyUI(base, None if on_gpu else backends[0], flags) as comfyui:
-            print(f"ComfyUI {comfyui.get('/system_stats')['system']['comfyui_version']} at {comfyui.url}", *flags)
-            print("Card:", comfyui.get("/attention_patch/status")["card"]["label"])
+            print(f"ComfyUI {comfyui.ask('/system_stats')['system']['comfyui_version']} at {comfyui.url}", *flags)
+            print("Card:", comfyui.ask("/attention_patch/status")["card"]["label"])
             if not on_gpu:
                 print("No GPU: the reference back end simulates the kernels in torch. Its times say nothing of theirs.")
             print(f"Wan with random weights: width {size.dim}, {size.layers} blocks, {video.tokens:,} tokens\n")
@@ -70,15 +71,11 @@ def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched
 
 def show_shapes(clip: render.Clip) -> None:
     print(f"\nA small trained Wan: {clip.frames} frames of 1,024 tokens, {clip.steps} steps, the first fifth dense")
-    with tempfile.TemporaryDirectory() as folder:
-        wan.install_test_model(base := Path(folder))
-        render.install_demo_model(base)
-        install(base)
-        with ComfyUI(base, None if torch.cuda.is_available() else "reference") as comfyui:
-            rows = {"dense": render.pictures(comfyui, clip, mode="dense")}
-            for name in ("sage2", "sla 0.9 defaults", "sla 0.9 drop"):
-                rows[name] = render.pictures(comfyui, clip, **PATCHES[name], strict=True)
-                print(f"{name:19}{float(render.psnr(rows[name], rows['dense'])):8.1f} dB against dense", flush=True)
+    with render.serve(backend=None if torch.cuda.is_available() else "reference") as comfyui:
+        rows = {"dense": render.pictures(comfyui, clip, mode="dense")}
+        for name in ("sage2", "sla 0.9 defaults", "sla 0.9 drop"):
+            rows[name] = render.pictures(comfyui, clip, **PATCHES[name], strict=True)
+            print(f"{name:19}{float(render.psnr(rows[name], rows['dense'])):8.1f} dB against dense", flush=True)
     render.contact_sheet(rows, WORK / "contact-sheet.png")
     print(f"The frames are in {WORK / 'contact-sheet.png'}")
 
@@ -91,7 +88,7 @@ def main() -> None:
         else:
             compare(wan.Size(dim=256, ffn=256, layers=2), wan.Video(320, 256, 17, steps=3))
             show_shapes(render.Clip(frames=3, steps=10))
-    except WorkflowError as error:
+    except RunError as error:
         raise SystemExit(f"The demo failed: {error}") from None
 
 

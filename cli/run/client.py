@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import http.client
 import json
+import math
 import shutil
 import threading
 import time
@@ -53,12 +54,16 @@ class Client:
         with response:
             yield response
 
-    def ask(self, path: str, body: object = None) -> Any:
+    def fetch(self, path: str, body: object = None) -> bytes:
+        """Posts `body` as JSON, if there is one."""
         with self._open(path, body) as response:
-            try:
-                return json.loads(response.read() or "{}")
-            except (ValueError, OSError, http.client.HTTPException):
-                raise RunError(f"{self.url}{path} did not answer with JSON. Is that a ComfyUI?") from None
+            return bytes(response.read())
+
+    def ask(self, path: str, body: object = None) -> Any:
+        try:
+            return json.loads(self.fetch(path, body) or "{}")
+        except (ValueError, OSError, http.client.HTTPException):
+            raise RunError(f"{self.url}{path} did not answer with JSON. Is that a ComfyUI?") from None
 
     def inputs_of(self, class_type: str) -> dict[str, Any]:
         known = self.ask(f"/object_info/{urllib.parse.quote(class_type, safe='')}")
@@ -88,15 +93,18 @@ class Client:
         if any(item[1] == prompt_id for item in self.ask("/queue")["queue_running"]):
             self.ask("/interrupt", {"prompt_id": prompt_id})
 
-    def wait(self, prompt_id: str) -> dict[str, Any]:
+    def wait(self, prompt_id: str, patience_seconds: float = math.inf) -> dict[str, Any]:
         """The prompt's entry in the history."""
-        while True:
+        started = time.monotonic()
+        while (waited := time.monotonic() - started) < patience_seconds:
             queue = self.ask("/queue")
             if entry := self.ask(f"/history/{prompt_id}").get(prompt_id):
                 return dict(entry)
             if all(item[1] != prompt_id for item in queue["queue_running"] + queue["queue_pending"]):
                 raise RunError("the workflow left the server's queue without running: it was cancelled there")
-            time.sleep(0.25)
+            # A short run is noticed soon, and a long one is seldom disturbed.
+            time.sleep(min(0.25, 0.03 + waited / 20))
+        raise RunError(f"the workflow did not end within {patience_seconds:g} seconds")
 
     def download(self, file: dict[str, str], target: Path) -> None:
         query = urllib.parse.urlencode({key: file.get(key, "") for key in ("filename", "subfolder", "type")})
@@ -125,3 +133,14 @@ class Client:
 
         threading.Thread(target=asyncio.run, args=[follow()], daemon=True).start()
         return connected.wait(10)
+
+
+def raise_if_failed(entry: dict[str, Any]) -> None:
+    """`entry` is a prompt's, in the history."""
+    for event, details in entry["status"]["messages"]:
+        if event == "execution_error":
+            raise RunError(
+                f"node {details['node_id']} ({details['node_type']}) failed: {details['exception_message'].strip()}"
+            )
+        if event == "execution_interrupted":
+            raise RunError(f"the run was interrupted on the server, at node {details['node_id']}")

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..progress import show_progress
 from . import workflow as workflows
-from .client import Client
+from .client import Client, raise_if_failed
 from .workflow import RunError, Workflow
 
 FORMAT_VERSION = 1
@@ -55,13 +55,7 @@ def _run(arguments: argparse.Namespace) -> dict[str, Any]:
         raise
     outputs = entry.get("outputs", {})
     files = [str(path) for output in outputs.values() for path in _save(client, output, arguments.output)]
-    for event, details in entry["status"]["messages"]:
-        if event == "execution_error":
-            raise RunError(
-                f"node {details['node_id']} ({details['node_type']}) failed: {details['exception_message'].strip()}"
-            )
-        if event == "execution_interrupted":
-            raise RunError(f"the run was interrupted on the server, at node {details['node_id']}")
+    raise_if_failed(entry)
 
     def shown(name: str) -> dict[str, Any]:
         return {node_id: output[name][0] for node_id, output in outputs.items() if name in output}

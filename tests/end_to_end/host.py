@@ -61,14 +61,14 @@ def witness(comfyui, nodes, patch=wan.PATCH):
 
 
 def status(comfyui, what, node=wan.PATCH):
-    return comfyui.get("/attention_patch/status")[what][node]
+    return comfyui.ask("/attention_patch/status")[what][node]
 
 
 def interrupt(comfyui, nodes, when):
     """Whether the run ended as interrupted."""
-    prompt_id = json.loads(comfyui.fetch("/prompt", {"prompt": nodes}))["prompt_id"]
+    prompt_id = comfyui.queue(nodes)
     deadline = time.monotonic() + 300
-    while not (history := comfyui.get(f"/history/{prompt_id}")) and time.monotonic() < deadline:
+    while not (history := comfyui.ask(f"/history/{prompt_id}")) and time.monotonic() < deadline:
         if when():
             comfyui.fetch("/interrupt", {"prompt_id": prompt_id})
         time.sleep(0.2)

@@ -134,7 +134,7 @@ def test_add_wire_set_queue_read_save_and_reload(editor, comfyui):
         (wan.SAMPLER, report, 1),
     ):
         editor.wire(source, target, slot)
-    expect(editor.part("badge")).to_have_text(comfyui.get("/attention_patch/status")["card"]["label"])
+    expect(editor.part("badge")).to_have_text(comfyui.ask("/attention_patch/status")["card"]["label"])
     assert editor.visible_widgets(patch) == ["mode", "strict", "status"]
 
     editor.choose_mode(patch, "sla")

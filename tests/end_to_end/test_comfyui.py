@@ -7,9 +7,10 @@ import torch
 from host import BACKEND, insert, status
 from support import HAS_HOPPER, copy_checkout
 
+from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.testing import fp64
 from tools.comfyui import wan
-from tools.comfyui.server import ComfyUI, WorkflowError
+from tools.comfyui.server import ComfyUI
 
 pytestmark = pytest.mark.xdist_group("one server")
 FOLDER = "My attention-pack v1.2"
@@ -40,7 +41,7 @@ def calls_of(run, kernel):
 
 
 def test_the_inputs_in_their_stored_order(comfyui):
-    node = comfyui.get("/object_info/AttentionPatch")["AttentionPatch"]
+    node = comfyui.ask("/object_info/AttentionPatch")["AttentionPatch"]
     assert node["display_name"] == "Attention Patch"
     assert node["input_order"]["required"] == ["model", "mode", "sparsity"]
     optional = {"sparse_start": 0.2, "sparse_end": 1.0, "dense_blocks": "", "skipped": "auto"}
@@ -54,10 +55,10 @@ def test_the_inputs_in_their_stored_order(comfyui):
 
 
 def test_the_card_and_its_script_are_served(comfyui):
-    card = comfyui.get("/attention_patch/status")["card"]
+    card = comfyui.ask("/attention_patch/status")["card"]
     assert card["name"] == (torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
     assert (card["family"] == "Hopper") == HAS_HOPPER
-    assert any(script.endswith("/status.js") for script in comfyui.get("/extensions"))
+    assert any(script.endswith("/status.js") for script in comfyui.ask("/extensions"))
 
 
 @pytest.mark.parametrize(
@@ -131,5 +132,5 @@ def test_the_patch_does_not_outlive_its_node(comfyui, plain):
     "bad", [{"mode": "sage3"}, {"sparsity": 1.5}, {"sparsity": float("nan")}, {"dense_blocks": "first"}], ids=str
 )
 def test_a_bad_input_is_named(comfyui, bad):
-    with pytest.raises(WorkflowError, match=next(iter(bad))):
+    with pytest.raises(RunError, match=next(iter(bad))):
         comfyui.run(wan.workflow(VIDEO, **bad))

@@ -8,10 +8,10 @@ import torch
 from host import BACKEND, insert, interrupt, serve, store, weights_with_branches, witness
 from PIL import Image
 
+from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.testing import fp64
 from attention_patch.nodes.comparison.profiler import CANDIDATES, NO_PATCH
 from tools.comfyui import wan
-from tools.comfyui.server import WorkflowError
 
 pytestmark = pytest.mark.xdist_group("compare")
 SIZE, VIDEO = wan.Size(dim=128, ffn=8, layers=1), wan.Video(256, 256, 17, steps=1)
@@ -89,5 +89,5 @@ def test_it_can_be_interrupted(comfyui):
 
 def test_a_model_with_nothing_to_measure(comfyui):
     nodes = insert(wan.workflow(VIDEO), wan.LOADER, "OtherAttention", manner="leave the hook unused")
-    with pytest.raises(WorkflowError, match="no self-attention to measure"):
+    with pytest.raises(RunError, match="no self-attention to measure"):
         compare(comfyui, nodes)

@@ -8,9 +8,9 @@ import torch
 from host import BACKEND, PROJ_L, insert, serve, status, store, weights_with_branches, with_lora, witness
 from support import MAX_ERROR
 
+from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.testing import fp64
 from tools.comfyui import wan
-from tools.comfyui.server import WorkflowError
 
 pytestmark = pytest.mark.xdist_group("loader")
 SIZE, VIDEO = wan.Size(dim=256, ffn=136, layers=2), wan.Video(256, 256, 13, steps=2)
@@ -161,7 +161,7 @@ def test_a_plain_model_loads_as_in_the_stock_loader(comfyui, weight_dtype):
     stock[wan.LOADER]["inputs"]["weight_dtype"] = weight_dtype
     assert torch.equal(wan.sample(comfyui, ours).latent, wan.sample(comfyui, stock).latent)
     inputs = [
-        comfyui.get(f"/object_info/{node}")[node]["input"]["required"]
+        comfyui.ask(f"/object_info/{node}")[node]["input"]["required"]
         for node in ("AttentionPatchLoader", "UNETLoader")
     ]
     assert {name: spec[1]["options"] for name, spec in inputs[0].items()} == {
@@ -247,7 +247,7 @@ def test_a_damaged_weight_is_named_with_its_file(comfyui, name):
     key, value, problem = DAMAGE[name]
     weights = in_int8(as_published(trained_weights())) | {key: value}
     store(comfyui, f"{name}.pth", {key: x for key, x in weights.items() if x is not None})
-    with pytest.raises(WorkflowError, match=rf"{name}\.pth: {key} {problem}"):
+    with pytest.raises(RunError, match=rf"{name}\.pth: {key} {problem}"):
         comfyui.run(trained(f"{name}.pth"))
 
 
@@ -257,7 +257,7 @@ def test_a_truncated_file_is_named(comfyui, suffix, share):
     path = store(comfyui, f"cut-at-{share}.{suffix}", trained_weights())
     os.truncate(path, int(path.stat().st_size * share))
     key = r".*ends within [\w.]+\.weight" if (suffix, share) == ("safetensors", 0.999) else ""
-    with pytest.raises(WorkflowError, match=rf"{path.name} .*truncated{key}"):
+    with pytest.raises(RunError, match=rf"{path.name} .*truncated{key}"):
         comfyui.run(trained(path.name))
 
 
@@ -267,6 +267,6 @@ def test_code_in_a_checkpoint_is_never_run(comfyui, tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     store(comfyui, "code.pth", trained_weights() | {"extra": MakesAFolder()})
-    with pytest.raises(WorkflowError, match=r"code\.pth: .*never run"):
+    with pytest.raises(RunError, match=r"code\.pth: .*never run"):
         comfyui.run(trained("code.pth"))
     assert not (tmp_path / "made").exists()

@@ -27,7 +27,7 @@ def comfyui(tmp_path_factory):
 
 def declared(comfyui, node_id):
     """The node, and its inputs in the order in which workflows store them."""
-    node = comfyui.get(f"/object_info/{node_id}")[node_id]
+    node = comfyui.ask(f"/object_info/{node_id}")[node_id]
     groups = ("required", "optional")
     return node, {name: node["input"][group][name] for group in groups for name in node["input_order"].get(group, ())}
 
@@ -84,7 +84,7 @@ def test_outputs_keep_their_places(comfyui, node_id):
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_workflow_saved_in_api_form_is_accepted(comfyui, name):
-    answer = json.loads(comfyui.fetch("/prompt", {"prompt": recorded(f"workflows/api/{name}")}))
+    answer = comfyui.ask("/prompt", {"prompt": recorded(f"workflows/api/{name}")})
     assert answer["prompt_id"] and answer["node_errors"] == {}
 
 
@@ -114,7 +114,7 @@ def test_the_keys_of_the_report_and_the_status_route(comfyui):
     shown = comfyui.run(reporting())["report"]
     assert shown["attention_report"][0]["format_version"] == 1
     assert not lost_keys("report", shown)
-    assert not lost_keys("status", comfyui.get("/attention_patch/status"))
+    assert not lost_keys("status", comfyui.ask("/attention_patch/status"))
 
 
 def test_the_keys_of_a_result_that_is_not_finite(comfyui):

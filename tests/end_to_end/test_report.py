@@ -4,8 +4,8 @@ import pytest
 import torch
 from host import BACKEND, insert, interrupt, serve, status, with_lora
 
+from attention_patch.cli.run.workflow import RunError
 from tools.comfyui import wan
-from tools.comfyui.server import WorkflowError
 
 pytestmark = pytest.mark.xdist_group("report")
 SIZE, VIDEO = wan.Size(dim=256, ffn=8, layers=2), wan.Video(256, 256, 9, steps=2)
@@ -44,7 +44,7 @@ def test_the_report_in_the_history(comfyui):
     shown = comfyui.run(nodes)[f"report on {wan.SAMPLER}"]
     (facts,) = shown["attention_report"]
     assert (facts["format_version"], facts["warnings"], facts["not_finite"]) == (1, [], None)
-    assert facts["card"]["name"] == comfyui.get("/attention_patch/status")["card"]["name"]
+    assert facts["card"]["name"] == comfyui.ask("/attention_patch/status")["card"]["name"]
     assert (facts["settings"]["mode"], facts["settings"]["dense_blocks"]) == ("sla", [[-1, -1]])
     assert [(row["kernel"].split()[0], row["calls"], row["reason"]) for row in facts["kernels"]] == [
         ("sage2", 2, "outside sparse_start to sparse_end"),
@@ -144,7 +144,7 @@ def test_a_run_that_stops_leaves_nothing_behind(comfyui, plain, how):
     whole = wan.sample(comfyui, wan.workflow(VIDEO, mode="sla"))
     nodes = insert(wan.workflow(VIDEO, mode="sla"), wan.SHIFT, "Spoil", where=how)
     if how == "error":
-        with pytest.raises(WorkflowError, match="spoiled"):
+        with pytest.raises(RunError, match="spoiled"):
             comfyui.run(nodes)
     else:
         assert interrupt(

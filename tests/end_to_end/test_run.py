@@ -113,9 +113,9 @@ def test_ctrl_c_stops_the_run_on_the_server(run, comfyui, monkeypatch):
     def press_ctrl_c(*_):
         raise KeyboardInterrupt
 
+    comfyui.run(patched())
     with monkeypatch.context() as patch:
         patch.setattr(Client, "wait", press_ctrl_c)
-        comfyui.run(patched())
         assert run(wan.workflow(wan.Video(128, 128, 17, steps=10_000), mode="auto"))[0] == 130
     comfyui.run(patched())
     assert "10000/10000" not in comfyui.log.read_text(errors="replace")

@@ -21,16 +21,16 @@ def comfyui(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def known(comfyui):
-    return comfyui.get("/object_info")
+    return comfyui.ask("/object_info")
 
 
 def test_they_are_in_the_template_browser(comfyui):
-    assert len(WORKFLOWS) == 7 and sorted(comfyui.get("/workflow_templates")[FOLDER_NAME]) == WORKFLOWS
+    assert len(WORKFLOWS) == 7 and sorted(comfyui.ask("/workflow_templates")[FOLDER_NAME]) == WORKFLOWS
 
 
 @every_workflow
 def test_comfyui_accepts_it(comfyui, name):
-    answer = json.loads(comfyui.fetch("/prompt", {"prompt": api_form(name)}))
+    answer = comfyui.ask("/prompt", {"prompt": api_form(name)})
     assert answer["prompt_id"] and answer["node_errors"] == {}
 
 

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import os
 import socket
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from attention_patch.cli.run.client import Client, raise_if_failed
+from attention_patch.cli.run.workflow import RunError, Workflow
 
 from .pinned import find_comfyui
 
 PATIENCE_SECONDS = 600
 
 
-class WorkflowError(RuntimeError):
-    """ComfyUI refused a workflow, failed while running it, or stopped."""
+class ComfyUI(Client):
+    """The client of `attention-patch run`, with a server that lives as long as the `with` block."""
 
-
-class ComfyUI:
     def __init__(
         self, base: Path, backend: str | None = None, flags: Sequence[str] = (), front_end: bool = False
     ) -> None:
@@ -34,7 +33,7 @@ class ComfyUI:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
+        super().__init__(f"127.0.0.1:{port}")
         (no_front_end := base / "front-end").mkdir(exist_ok=True)
         self._command = [
             *(sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"),
@@ -44,7 +43,6 @@ class ComfyUI:
             *(() if torch.cuda.is_available() else ("--cpu",)),
         ]
         self._environment = os.environ | {"ATTENTION_PATCH_BACKEND": backend or ""}
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def __enter__(self) -> ComfyUI:
         with self.log.open("wb") as log:
@@ -52,7 +50,7 @@ class ComfyUI:
                 self._command, cwd=find_comfyui(), env=self._environment, stdout=log, stderr=subprocess.STDOUT
             )
         try:
-            self._wait_for(self._answers)
+            self._wait_until_it_answers()
         except BaseException:
             self.__exit__()
             raise
@@ -62,37 +60,24 @@ class ComfyUI:
         self._process.kill()
         self._process.wait()
 
-    def get(self, path: str) -> Any:
-        return json.loads(self.fetch(path))
-
-    def fetch(self, path: str, body: object = None) -> bytes:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
-        with self._opener.open(request, timeout=PATIENCE_SECONDS) as response:
-            return bytes(response.read())
-
-    def run(self, workflow: dict[str, Any]) -> dict[str, Any]:
+    def run(self, workflow: Workflow) -> dict[str, Any]:
         """Posts a workflow in API form, and returns its outputs by node."""
+        prompt_id = self.queue(workflow)
         try:
-            prompt_id = json.loads(self.fetch("/prompt", {"prompt": workflow}))["prompt_id"]
-        except urllib.error.HTTPError as error:
-            raise WorkflowError(error.read().decode()) from None
-        entry = self._wait_for(lambda: self.get(f"/history/{prompt_id}"))[prompt_id]
-        for event, details in entry["status"]["messages"]:
-            if event == "execution_error":
-                raise WorkflowError(f"{details['node_type']}: {details['exception_message']}")
+            entry = self.wait(prompt_id, PATIENCE_SECONDS)
+        except RunError as error:
+            raise self._stopped_or_hung() from error
+        raise_if_failed(entry)
         return dict(entry["outputs"])
 
-    def _answers(self) -> bool:
-        try:
-            return bool(self.fetch("/queue"))
-        except OSError:
-            return False
-
-    def _wait_for(self, condition: Callable[[], Any]) -> Any:
+    def _wait_until_it_answers(self) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
-            if result := condition():
-                return result
+            with contextlib.suppress(RunError):
+                self.ask("/queue")
+                return
             time.sleep(0.2)
-        raise WorkflowError(f"ComfyUI stopped or hung. Its log ends:\n{self.log.read_text(errors='replace')[-3000:]}")
+        raise self._stopped_or_hung()
+
+    def _stopped_or_hung(self) -> RunError:
+        return RunError(f"ComfyUI stopped or hung. Its log ends:\n{self.log.read_text(errors='replace')[-3000:]}")

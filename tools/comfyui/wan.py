@@ -123,5 +123,5 @@ def saved_latent(comfyui: ComfyUI, outputs: dict[str, Any]) -> Tensor:
 
 def sample(comfyui: ComfyUI, nodes: dict[str, Any]) -> Sample:
     outputs = comfyui.run(nodes)
-    ran = comfyui.get("/attention_patch/status")["nodes"][PATCH] if PATCH in nodes else []
+    ran = comfyui.ask("/attention_patch/status")["nodes"][PATCH] if PATCH in nodes else []
     return Sample(saved_latent(comfyui, outputs), outputs["times"]["seconds"], ran)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
+
+from attention_patch.cli.install import install
 
 from ..comfyui import wan
 from ..comfyui.server import ComfyUI
@@ -29,6 +34,18 @@ class Clip:
 def install_demo_model(base: Path, *more_models: Path) -> None:
     for file in (FILE, *more_models):
         shutil.copy(file, base / "models" / "diffusion_models")
+
+
+@contextlib.contextmanager
+def serve(*more_models: Path, backend: str | None = None) -> Iterator[ComfyUI]:
+    """A ComfyUI in a temporary folder, with the pack and the demo's model."""
+    with tempfile.TemporaryDirectory() as folder:
+        base = Path(folder)
+        wan.install_test_model(base)
+        install_demo_model(base, *more_models)
+        install(base)
+        with ComfyUI(base, backend) as comfyui:
+            yield comfyui
 
 
 def workflow(clip: Clip, model: str = FILE.name, **patch: Any) -> dict[str, Any]:
