@@ -19,6 +19,8 @@ from tools.comfyui import wan
 from tools.comfyui.server import ComfyUI
 
 BACKEND = "wgmma" if HAS_HOPPER else "reference"
+SHARED_SIZE = wan.Size(dim=128, ffn=8, layers=1)
+"""Of the Wan in the shared ComfyUI."""
 PROJ_L = "blocks.{}.self_attn.attn_op.local_attn.proj_l.{}"
 WORKFLOWS = sorted(path.stem for path in (ROOT / "workflows").glob("*.json"))
 MODEL_FOLDERS = {"unet_name": "diffusion_models", "vae_name": "vae", "ckpt_name": "checkpoints"}
@@ -64,12 +66,14 @@ def status(comfyui, what, node=wan.PATCH):
     return comfyui.ask("/attention_patch/status")[what][node]
 
 
-def interrupt(comfyui, nodes, when):
+def interrupt(comfyui, nodes, once_logged):
     """Whether the run ended as interrupted."""
+    # An earlier run may have logged the same words.
+    earlier = comfyui.log.stat().st_size
     prompt_id = comfyui.queue(nodes)
     deadline = time.monotonic() + 300
     while not (history := comfyui.ask(f"/history/{prompt_id}")) and time.monotonic() < deadline:
-        if when():
+        if once_logged.encode() in comfyui.log.read_bytes()[earlier:]:
             comfyui.fetch("/interrupt", {"prompt_id": prompt_id})
         time.sleep(0.2)
     return "execution_interrupted" in dict(history[prompt_id]["status"]["messages"])

@@ -5,7 +5,7 @@ import urllib.parse
 
 import pytest
 import torch
-from host import BACKEND, insert, interrupt, serve, store, weights_with_branches, witness
+from host import BACKEND, SHARED_SIZE, insert, interrupt, store, weights_with_branches, witness
 from PIL import Image
 
 from attention_patch.cli.run.workflow import RunError
@@ -14,13 +14,7 @@ from attention_patch.nodes.comparison.profiler import CANDIDATES, NO_PATCH
 from tools.comfyui import wan
 
 pytestmark = pytest.mark.xdist_group("compare")
-SIZE, VIDEO = wan.Size(dim=128, ffn=8, layers=1), wan.Video(256, 256, 17, steps=1)
-
-
-@pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("comfyui"), SIZE) as server:
-        yield server
+VIDEO = wan.Video(256, 256, 17, steps=1)
 
 
 def comparing(nodes):
@@ -70,7 +64,7 @@ def test_joint_sequences(comfyui, family, subclass):
 
 
 def test_a_trained_model_is_measured_against_its_own_formula(comfyui):
-    store(comfyui, "trained.safetensors", weights_with_branches(SIZE))
+    store(comfyui, "trained.safetensors", weights_with_branches(SHARED_SIZE))
     nodes = wan.workflow(VIDEO)
     nodes[wan.LOADER] = {
         "class_type": "AttentionPatchLoader",
@@ -83,7 +77,7 @@ def test_a_trained_model_is_measured_against_its_own_formula(comfyui):
 
 def test_it_can_be_interrupted(comfyui):
     nodes = insert(comparing(wan.workflow(wan.Video(128, 128, 5, steps=10_000))), wan.SHIFT, "Spoil", where="nowhere")
-    assert interrupt(comfyui, nodes, when=lambda: "not spoiling" in comfyui.log.read_text(errors="replace"))
+    assert interrupt(comfyui, nodes, once_logged="not spoiling")
     assert compare(comfyui, wan.workflow(wan.Video(128, 128, 5, steps=1)))[1]["dense"]["error"] < 0.003
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from host import BACKEND, serve, status, witness
+from host import BACKEND, status, witness
 from support import MAX_ERROR
 
 from attention_patch.kernels.testing import fp64
@@ -12,12 +12,6 @@ pytestmark = pytest.mark.xdist_group("tiny models")
 WITH_REFERENCES = ["wan", "hunyuan", "ltx", "ltx-2", "h3", "flux", "qwen"]
 FAMILIES = [*WITH_REFERENCES, "mochi", "cogvideox"]
 BLOCKS = 3
-
-
-@pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("comfyui"), wan.Size(dim=128, ffn=8, layers=1)) as server:
-        yield server
 
 
 def one_step(comfyui, family, seed=0, text=19, referring=False, subclass=False, **patch):

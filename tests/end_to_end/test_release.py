@@ -6,7 +6,7 @@ import uuid
 
 import aiohttp
 import pytest
-from host import add_empty_models, insert, serve
+from host import insert
 from release_surface import RECORDED, lost_keys, recorded
 
 from attention_patch.cli.main import main
@@ -15,14 +15,7 @@ from tools.comfyui import wan
 pytestmark = pytest.mark.xdist_group("release")
 NODES = recorded("nodes")
 SAVED = sorted(path.stem for path in (RECORDED / "workflows").glob("*.json"))
-SIZE, VIDEO = wan.Size(dim=128, ffn=8, layers=1), wan.Video(128, 128, 17, steps=2)
-
-
-@pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
-    add_empty_models(base := tmp_path_factory.mktemp("comfyui"), RECORDED / "workflows")
-    with serve(base, SIZE) as server:
-        yield server
+VIDEO = wan.Video(128, 128, 17, steps=2)
 
 
 def declared(comfyui, node_id):

@@ -1,28 +1,37 @@
 """What the nodes say ran, in a real ComfyUI: alone, beside other nodes, and when a run goes wrong."""
 
+from typing import Any
+
 import pytest
 import torch
-from host import BACKEND, insert, interrupt, serve, status, with_lora
+from host import BACKEND, insert, interrupt, status, store, with_lora
 
 from attention_patch.cli.run.workflow import RunError
 from tools.comfyui import wan
+from tools.comfyui.server import ComfyUI
 
 pytestmark = pytest.mark.xdist_group("report")
 SIZE, VIDEO = wan.Size(dim=256, ffn=8, layers=2), wan.Video(256, 256, 9, steps=2)
 CALLS = 2 * SIZE.layers * VIDEO.steps
+MODEL_FILE = "two_blocks.safetensors"
 
 
-@pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("comfyui"), SIZE) as server:
-        yield server
+@pytest.fixture(scope="module", autouse=True)
+def model(comfyui: ComfyUI) -> None:
+    store(comfyui, MODEL_FILE, wan.random_weights(SIZE))
+
+
+def workflow(video: wan.Video = VIDEO, **patch: Any) -> dict[str, Any]:
+    nodes = wan.workflow(video, **patch)
+    nodes[wan.LOADER]["inputs"]["unet_name"] = MODEL_FILE
+    return nodes
 
 
 @pytest.fixture(scope="module")
 def plain(comfyui):
     # On Hopper, torch picks another kernel for a process's first attention call.
-    wan.sample(comfyui, wan.workflow(VIDEO))
-    return wan.sample(comfyui, wan.workflow(VIDEO)).latent
+    wan.sample(comfyui, workflow())
+    return wan.sample(comfyui, workflow()).latent
 
 
 def reporting(nodes, sampler=wan.SAMPLER):
@@ -39,7 +48,7 @@ def calls(facts):
 
 
 def test_the_report_in_the_history(comfyui):
-    nodes = reporting(wan.workflow(VIDEO, mode="sla", sparsity=0.6, dense_blocks="-1"))
+    nodes = reporting(workflow(mode="sla", sparsity=0.6, dense_blocks="-1"))
     nodes["save"]["inputs"]["samples"] = [f"report on {wan.SAMPLER}", 0]
     shown = comfyui.run(nodes)[f"report on {wan.SAMPLER}"]
     (facts,) = shown["attention_report"]
@@ -60,7 +69,7 @@ def test_the_report_in_the_history(comfyui):
 
 
 def test_a_cached_sampler_still_has_its_report(comfyui):
-    nodes = wan.workflow(VIDEO, mode="int8")
+    nodes = workflow(mode="int8")
     comfyui.run(nodes)
     assert [(row["kernel"], row["calls"]) for row in report(comfyui, nodes)["kernels"]] == [
         (f"int8 on {BACKEND}", CALLS)
@@ -68,7 +77,7 @@ def test_a_cached_sampler_still_has_its_report(comfyui):
 
 
 def test_each_report_covers_the_samplers_that_made_its_samples(comfyui):
-    nodes = wan.workflow(VIDEO, mode="sage2")
+    nodes = workflow(mode="sage2")
     first = nodes[wan.SAMPLER]
     nodes["beside"] = first | {"inputs": first["inputs"] | {"steps": 1}}
     nodes["after"] = first | {"inputs": first["inputs"] | {"latent_image": [wan.SAMPLER, 0]}}
@@ -78,7 +87,7 @@ def test_each_report_covers_the_samplers_that_made_its_samples(comfyui):
 
 
 def test_two_experts_each_report_their_own_patch(comfyui):
-    nodes = wan.workflow(VIDEO, mode="sage2")
+    nodes = workflow(mode="sage2")
     nodes["late loader"] = {"class_type": "AttentionPatchLoader", "inputs": nodes[wan.LOADER]["inputs"]}
     late = {"model": ["late loader", 0], "mode": "int8", "sparsity": 0.8}
     nodes["late patch"] = {"class_type": "AttentionPatch", "inputs": late}
@@ -90,12 +99,12 @@ def test_two_experts_each_report_their_own_patch(comfyui):
 
 
 def test_without_a_patch(comfyui):
-    facts = report(comfyui, wan.workflow(VIDEO))
+    facts = report(comfyui, workflow())
     assert facts["kernels"] == [] and facts["settings"] is None and "no Attention Patch" in facts["warnings"][0]
 
 
 def test_a_second_patch_wins_and_the_first_says_so(comfyui):
-    nodes = insert(wan.workflow(VIDEO, mode="sla"), wan.PATCH, "AttentionPatch", mode="int8", sparsity=0.8)
+    nodes = insert(workflow(mode="sla"), wan.PATCH, "AttentionPatch", mode="int8", sparsity=0.8)
     facts = report(comfyui, nodes)
     assert [row["kernel"] for row in facts["kernels"]] == [f"int8 on {BACKEND}"] and facts["warnings"] == []
     assert status(comfyui, "warnings") == ["Never called: a later Attention Patch replaced this one."]
@@ -113,7 +122,7 @@ def test_a_second_patch_wins_and_the_first_says_so(comfyui):
     ],
 )
 def test_another_attention_node_before_or_after(comfyui, plain, after, manner, patch_calls, words):
-    nodes = insert(wan.workflow(VIDEO, mode="sage2"), after, "OtherAttention", manner=manner)
+    nodes = insert(workflow(mode="sage2"), after, "OtherAttention", manner=manner)
     facts = report(comfyui, nodes)
     assert (
         calls(facts) == patch_calls
@@ -125,13 +134,13 @@ def test_another_attention_node_before_or_after(comfyui, plain, after, manner, p
 
 @pytest.mark.parametrize("mode", ["sage2", "sla"])
 def test_a_lora_before_or_after_gives_the_same_latent(comfyui, mode):
-    before, after = (with_lora(comfyui, wan.workflow(VIDEO, mode=mode), node) for node in (wan.LOADER, wan.PATCH))
-    latents = [wan.sample(comfyui, nodes).latent for nodes in (before, after, wan.workflow(VIDEO, mode=mode))]
+    before, after = (with_lora(comfyui, workflow(mode=mode), node) for node in (wan.LOADER, wan.PATCH))
+    latents = [wan.sample(comfyui, nodes).latent for nodes in (before, after, workflow(mode=mode))]
     assert torch.equal(latents[0], latents[1]) and not torch.equal(latents[0], latents[2])
 
 
 def test_patched_and_plain_branches_from_one_loader(comfyui, plain):
-    nodes = wan.workflow(VIDEO)
+    nodes = workflow()
     patch = {"model": ["timer", 0], "mode": "sla", "sparsity": 0.9}
     nodes["patch"] = {"class_type": "AttentionPatch", "inputs": patch}
     nodes["patched"] = {"class_type": "KSampler", "inputs": nodes[wan.SAMPLER]["inputs"] | {"model": ["patch", 0]}}
@@ -141,24 +150,22 @@ def test_patched_and_plain_branches_from_one_loader(comfyui, plain):
 
 @pytest.mark.parametrize("how", ["error", "interrupt"])
 def test_a_run_that_stops_leaves_nothing_behind(comfyui, plain, how):
-    whole = wan.sample(comfyui, wan.workflow(VIDEO, mode="sla"))
-    nodes = insert(wan.workflow(VIDEO, mode="sla"), wan.SHIFT, "Spoil", where=how)
+    whole = wan.sample(comfyui, workflow(mode="sla"))
+    nodes = insert(workflow(mode="sla"), wan.SHIFT, "Spoil", where=how)
     if how == "error":
         with pytest.raises(RunError, match="spoiled"):
             comfyui.run(nodes)
     else:
-        assert interrupt(
-            comfyui, nodes, when=lambda: "waiting to be interrupted" in comfyui.log.read_text(errors="replace")
-        )
+        assert interrupt(comfyui, nodes, once_logged="waiting to be interrupted")
     assert status(comfyui, "warnings") == ["The run did not finish."]
-    again = wan.sample(comfyui, wan.workflow(VIDEO, mode="sla"))
+    again = wan.sample(comfyui, workflow(mode="sla"))
     assert torch.equal(again.latent, whole.latent) and again.ran == whole.ran and status(comfyui, "warnings") == []
-    assert torch.equal(wan.sample(comfyui, wan.workflow(VIDEO)).latent, plain)
+    assert torch.equal(wan.sample(comfyui, workflow()).latent, plain)
 
 
 @pytest.mark.parametrize("cause", ["model inputs", "attention inputs", "attention", "model", "sampler"])
 def test_a_result_that_is_not_finite_is_traced(comfyui, cause):
     video = wan.Video(256, 256, 9, steps=1)
-    facts = report(comfyui, insert(wan.workflow(video, mode="sage2"), wan.SHIFT, "Spoil", where=cause))
+    facts = report(comfyui, insert(workflow(video, mode="sage2"), wan.SHIFT, "Spoil", where=cause))
     assert (facts["not_finite"]["cause"], facts["not_finite"]["inputs_already_were"]) == (cause, "inputs" in cause)
     assert facts["not_finite"]["advice"] in status(comfyui, "warnings")[0] and calls(facts) == CALLS / 2

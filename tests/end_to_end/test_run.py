@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from host import BACKEND, insert, serve
+from host import BACKEND, insert
 from safetensors.torch import load_file
 
 from attention_patch.cli.main import main
@@ -13,12 +13,6 @@ from tools.comfyui import wan
 
 pytestmark = pytest.mark.xdist_group("run")
 VIDEO = wan.Video(128, 128, 17, steps=2)
-
-
-@pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("comfyui"), wan.Size(dim=128, ffn=8, layers=1)) as server:
-        yield server
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from host import serve
 from PIL import Image
 
 from attention_patch.kernels.testing import fp64
@@ -12,13 +11,6 @@ from tools.shapes.model import FILE, SmallWan
 
 pytestmark = pytest.mark.xdist_group("shapes")
 CLIP = render.Clip(frames=2, steps=8)
-
-
-@pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("comfyui"), None) as server:
-        render.install_demo_model(server.base)
-        yield server
 
 
 def test_the_file_is_small_and_its_latents_are_pictures():

@@ -4,19 +4,12 @@ import json
 import re
 
 import pytest
-from host import WORKFLOWS, add_empty_models, api_form, serve, ui_form
+from host import WORKFLOWS, api_form, ui_form
 
 from attention_patch.cli.install import FOLDER_NAME
 
 pytestmark = pytest.mark.xdist_group("workflows")
 every_workflow = pytest.mark.parametrize("name", WORKFLOWS)
-
-
-@pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
-    add_empty_models(base := tmp_path_factory.mktemp("comfyui"))
-    with serve(base, None) as server:
-        yield server
 
 
 @pytest.fixture(scope="module")
