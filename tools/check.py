@@ -1,12 +1,14 @@
-"""The test command: sets up, then runs ruff, mypy and pytest. Other arguments go to pytest."""
+"""The test command: sets up, then runs ruff, clang-format, mypy and pytest. Other arguments go to pytest."""
 
 from __future__ import annotations
 
 import argparse
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import environment
@@ -15,10 +17,23 @@ from .checkout import ROOT, WORK
 MAX_WORKERS = 12
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 """For the browser tests. Without one of these, they use Playwright's own."""
-TOOLS = ("ruff==0.17.8", "mypy==2.5.0", "pytest>=8", "pytest-xdist", "setuptools>=70.1", "playwright>=1.49")
+FAST_TESTS = (
+    "tests/compile/test_cuda.py::test_one_variant_of_each_program",
+    "tests/library",
+    "tests/hook",
+    "tests/cli",
+    "tests/release",
+)
+CLANG_FORMAT = "import clang_format; clang_format.clang_format()"
+"""Its script lies outside the virtual environment if the package is borrowed."""
 
 
-def check_types() -> int:
+def check_cuda_format() -> int:
+    sources = sorted(str(path) for pattern in ("*.cu", "*.cuh") for path in (ROOT / "kernels").rglob(pattern))
+    return environment.run("-c", CLANG_FORMAT, "--dry-run", "--Werror", *sources)
+
+
+def check_types() -> subprocess.CompletedProcess[str]:
     """mypy needs the package's folder to be a valid module name, which the checkout's may not be."""
     with tempfile.TemporaryDirectory() as folder:
         for name in ("cli", "kernels", "nodes"):
@@ -27,25 +42,48 @@ def check_types() -> int:
         for name in ("tools", "benchmarks"):
             shutil.copytree(ROOT / name, Path(folder, name))
         options = ("--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(WORK / "mypy"))
-        return environment.run("-m", "mypy", *options, "attention_patch", "tools", "benchmarks", cwd=Path(folder))
+        command = [environment.PYTHON, "-m", "mypy", *options, "attention_patch", "tools", "benchmarks"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+
+
+def run_tests(*options: str) -> int:
+    workers = min(os.cpu_count() or 1, MAX_WORKERS)
+    # The tests' own threads would only get in each other's way.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    return environment.run("-m", "pytest", "-q", "--numprocesses", str(workers), "--dist", "loadgroup", *options)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python3 -m tools.check", description=__doc__)
+    # With abbreviations, pytest's --co would be taken for --comfyui.
+    parser = argparse.ArgumentParser(prog="python3 -m tools.check", description=__doc__, allow_abbrev=False)
     parser.add_argument("--comfyui", metavar="COMFYUI_DIR", help="test against this ComfyUI, not the pinned one")
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument("--fast", action="store_true", help="start no ComfyUI, and compile one variant of each program")
+    extent.add_argument("--every-variant", action="store_true", help="also compile every variant of every kernel")
     arguments, for_pytest = parser.parse_known_args()
-    environment.set_up(arguments.comfyui, TOOLS, front_end=True)
-    if not any(map(shutil.which, BROWSERS)):
+    selection = FAST_TESTS if arguments.fast else ()
+    # An empty expression replaces the one in pyproject.toml.
+    markers = ("-m", "") if arguments.every_variant else ()
+
+    environment.set_up(arguments.comfyui, front_end=not arguments.fast)
+    environment.install_group("check")
+    if not arguments.fast and not any(map(shutil.which, BROWSERS)):
         environment.run("-m", "playwright", "install", "chromium")
-    # The tests' own threads would only get in each other's way.
-    workers, os.environ["OMP_NUM_THREADS"] = min(os.cpu_count() or 1, MAX_WORKERS), "1"
-    failures = [
-        environment.run("-m", "ruff", "check", "."),
-        environment.run("-m", "ruff", "format", "--check", "."),
-        check_types(),
-        environment.run("-m", "pytest", "-q", "--numprocesses", str(workers), "--dist", "loadgroup", *for_pytest),
-    ]
-    return int(any(failures))
+
+    with ThreadPoolExecutor() as background:
+        type_check = background.submit(check_types)
+        codes = {
+            "ruff": environment.run("-m", "ruff", "check", "."),
+            "ruff format": environment.run("-m", "ruff", "format", "--check", "."),
+            "clang-format": check_cuda_format(),
+            "pytest": run_tests(*selection, *markers, *for_pytest),
+        }
+    types = type_check.result()
+    print(types.stdout + types.stderr, end="")
+    codes["mypy"] = types.returncode
+    failed = [name for name, code in codes.items() if code]
+    print(f"Failed: {', '.join(failed)}." if failed else "Every check passed.")
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -14,17 +14,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .checkout import ROOT, WORK
-from .comfyui.pinned import FOLDER_VARIABLE, find_comfyui
+from .comfyui.pinned import FOLDER_VARIABLE, PINNED_FOLDER, find_comfyui
 
 VENV = WORK / "venv"
 PYTHON = str(VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python"))
 PINNED_TORCH, PINNED_TORCHVISION, LAST_TORCHAUDIO = "2.14.1", "0.29.1", "2.11.0"
+PIP_WITH_GROUPS = "pip>=25.1"
 NOT_NEEDED = re.compile(r"torch(vision|audio)?\b|comfyui[-_]|spandrel|kornia|pyopengl|comfy[-_]angle", re.IGNORECASE)
 """Of ComfyUI's requirements: torch is handled apart, and sampling needs neither the front end nor these extras."""
 
 
-def set_up(comfyui_folder: str | None, extra: Sequence[str] = (), front_end: bool = False) -> None:
-    """Afterwards, `run` has ComfyUI's requirements and `extra`, and finds that ComfyUI."""
+def set_up(comfyui_folder: str | None, front_end: bool = False) -> None:
+    """Afterwards, `run` has ComfyUI's requirements, and finds that ComfyUI."""
     _create()
     comfyui = find_comfyui(comfyui_folder, PYTHON)
     os.environ[FOLDER_VARIABLE] = str(comfyui)
@@ -34,14 +35,20 @@ def set_up(comfyui_folder: str | None, extra: Sequence[str] = (), front_end: boo
     # Naming the version of the user's own torch keeps pip from fetching another.
     torch = _installed("torch")
     vision = "torchvision" if torch else f"torchvision=={PINNED_TORCHVISION}"
-    _install([f"torch=={torch or PINNED_TORCH}", vision, *wanted, *extra])
+    _install([f"torch=={torch or PINNED_TORCH}", vision, *wanted])
     if not _installed("torchaudio"):
         matching = min((torch or PINNED_TORCH).split("+")[0], LAST_TORCHAUDIO, key=_release)
         _install([f"torchaudio=={matching}"], "--no-deps")
 
 
-def run(*arguments: str, cwd: Path = ROOT) -> int:
-    return subprocess.run([PYTHON, *arguments], cwd=cwd, check=False).returncode
+def install_group(name: str) -> None:
+    """A dependency group of pyproject.toml."""
+    _install([PIP_WITH_GROUPS])
+    _pip_install("--group", name)
+
+
+def run(*arguments: str) -> int:
+    return subprocess.run([PYTHON, *arguments], cwd=ROOT, check=False).returncode
 
 
 def _installed(name: str) -> str | None:
@@ -75,6 +82,12 @@ def _install(requirements: Sequence[str], *flags: str) -> None:
     done = set(record.read_text("utf-8").splitlines()) if record.is_file() else set()
     if not done.issuperset(requirements):
         print("Installing what is missing. If that includes torch, it takes minutes.", flush=True)
-        if run("-m", "pip", "install", "--quiet", *flags, *requirements):
-            raise SystemExit("pip could not install the requirements; its message is above.")
+        _pip_install("--no-compile", *flags, *requirements)
+        # pip would compile on one core, and leave ComfyUI out.
+        run("-m", "compileall", "-qq", "-j0", str(VENV), str(PINNED_FOLDER))
         record.write_text("\n".join(sorted(done.union(requirements))), "utf-8")
+
+
+def _pip_install(*arguments: str) -> None:
+    if run("-m", "pip", "install", "--quiet", *arguments):
+        raise SystemExit("pip could not install the requirements; its message is above.")
