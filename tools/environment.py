@@ -35,7 +35,9 @@ def set_up(comfyui_folder: str | None, front_end: bool = False) -> None:
     # Naming the version of the user's own torch keeps pip from fetching another.
     torch = _installed("torch")
     vision = "torchvision" if torch else f"torchvision=={PINNED_TORCHVISION}"
-    _install([f"torch=={torch or PINNED_TORCH}", vision, *wanted])
+    if _install([f"torch=={torch or PINNED_TORCH}", vision, *wanted], "--no-compile"):
+        # pip would compile on one core, and leave ComfyUI out.
+        run("-m", "compileall", "-qq", "-j0", str(VENV), str(PINNED_FOLDER))
     if not _installed("torchaudio"):
         matching = min((torch or PINNED_TORCH).split("+")[0], LAST_TORCHAUDIO, key=_release)
         _install([f"torchaudio=={matching}"], "--no-deps")
@@ -77,15 +79,16 @@ def _create() -> None:
     made_by.write_text(identity, "utf-8")
 
 
-def _install(requirements: Sequence[str], *flags: str) -> None:
+def _install(requirements: Sequence[str], *flags: str) -> bool:
+    """Whether there was anything to do."""
     record = VENV / "installed.txt"
     done = set(record.read_text("utf-8").splitlines()) if record.is_file() else set()
-    if not done.issuperset(requirements):
-        print("Installing what is missing. If that includes torch, it takes minutes.", flush=True)
-        _pip_install("--no-compile", *flags, *requirements)
-        # pip would compile on one core, and leave ComfyUI out.
-        run("-m", "compileall", "-qq", "-j0", str(VENV), str(PINNED_FOLDER))
-        record.write_text("\n".join(sorted(done.union(requirements))), "utf-8")
+    if done.issuperset(requirements):
+        return False
+    print("Installing what is missing. If that includes torch, it takes minutes.", flush=True)
+    _pip_install(*flags, *requirements)
+    record.write_text("\n".join(sorted(done.union(requirements))), "utf-8")
+    return True
 
 
 def _pip_install(*arguments: str) -> None:
