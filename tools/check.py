@@ -24,6 +24,13 @@ FAST_TESTS = (
     "tests/cli",
     "tests/release",
 )
+TEST_VARIABLES = {
+    # The tests' own threads would only get in each other's way.
+    "OMP_NUM_THREADS": "1",
+    # glibc would map fresh pages for every large tensor, and their faults take as long as the arithmetic.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+}
 CLANG_FORMAT = "import clang_format; clang_format.clang_format()"
 """Its script lies outside the virtual environment if the package is borrowed."""
 
@@ -48,8 +55,7 @@ def check_types() -> subprocess.CompletedProcess[str]:
 
 def run_tests(*options: str) -> int:
     workers = min(os.cpu_count() or 1, MAX_WORKERS)
-    # The tests' own threads would only get in each other's way.
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(TEST_VARIABLES)
     return environment.run("-m", "pytest", "-q", "--numprocesses", str(workers), "--dist", "loadgroup", *options)
 
 
