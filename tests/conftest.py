@@ -1,6 +1,4 @@
-import ctypes
 import os
-import platform
 
 import pytest
 import torch
@@ -14,14 +12,6 @@ from support import HAS_HOPPER, KERNELS  # noqa: E402
 
 from attention_patch.kernels import dispatch  # noqa: E402
 from attention_patch.kernels.planner import machine  # noqa: E402
-
-
-def pytest_configure():
-    # glibc maps each large tensor anew, and those page faults are half of the reference's time.
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(m_trim_threshold, 1 << 29)
-        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
 
 
 def pytest_runtest_setup(item):
