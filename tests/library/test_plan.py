@@ -1,5 +1,6 @@
 """What each mode runs on each card, and that every departure from the request has a reason."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -39,7 +40,7 @@ def documented_table():
     lines = (ROOT / "docs" / "cards.md").read_text("utf-8").splitlines()
     header, _, *rows = (
         [cell.strip(" `") for cell in line.split("|")[1:-1]]
-        for line in lines[lines.index("## What runs where") :][2:10]
+        for line in itertools.takewhile(bool, lines[lines.index("## What runs where") + 2 :])
     )
     return [(int(sm), dict(zip(header, row, strict=True))) for row in rows for sm in row[0].split(",")]
 
