@@ -11,7 +11,19 @@ pytest.register_assert_rewrite("support")
 from support import HAS_HOPPER, KERNELS  # noqa: E402
 
 from attention_patch.kernels import dispatch  # noqa: E402
+from attention_patch.kernels.cards import PV  # noqa: E402
 from attention_patch.kernels.planner import machine  # noqa: E402
+
+SLOW_MODULES = ("test_masks", "test_quantised", "test_regroup", "test_sparse")
+"""Of the reference's arithmetics, --fast runs these on FP8 alone."""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        kernel = item.callspec.params.get("kernel") if hasattr(item, "callspec") else None
+        if item.path.stem in SLOW_MODULES and kernel and kernel.backend == "reference" and kernel.pv is not PV.FP8:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

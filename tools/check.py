@@ -67,7 +67,7 @@ def main() -> int:
     extent.add_argument("--fast", action="store_true", help="start no ComfyUI, and compile one variant of each program")
     extent.add_argument("--every-variant", action="store_true", help="also compile every variant of every kernel")
     arguments, for_pytest = parser.parse_known_args()
-    selection = FAST_TESTS if arguments.fast else ()
+    selection = (*FAST_TESTS, "-m", "not slow") if arguments.fast else ()
     # An empty expression replaces the one in pyproject.toml.
     markers = ("-m", "") if arguments.every_variant else ()
 
