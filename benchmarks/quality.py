@@ -9,66 +9,81 @@ from typing import Any
 
 import torch
 
+from attention_patch.kernels.planner.machine import forced_backend
 from tools.shapes import render
 
+from .device import find_device
+from .node_defaults import node_defaults
+
 SPARSITIES = (0.5, 0.7, 0.8, 0.9, 0.95)
+DEFAULT = "summarize, regroup (default)"
 SETTINGS: dict[str, dict[str, Any]] = {
-    "drop": {"skipped": "drop", "regroup": False},
+    DEFAULT: {"skipped": "summarize", "regroup": True},
     "summarize": {"skipped": "summarize", "regroup": False},
-    "drop, regroup": {"skipped": "drop", "regroup": True},
-    "summarize, regroup (default)": {"skipped": "summarize", "regroup": True},
+    "drop": {"skipped": "drop", "regroup": False},
 }
-SCHEDULES = {"First fifth of the steps dense (default)": 0.2, "Every step sparse": 0.0}
+EVERY_STEP = "Every step sparse"
+DENSE_START = "First fifth of the steps dense"
 FINE_TUNED = "SLA fine-tune at 0.9"
 CLIP = render.Clip(videos=16)
+NO_FILE = Path("-")
 
 
-def measure(fine_tuned: Path) -> dict[str, Any]:
+def measure(fine_tuned: Path | None) -> dict[str, Any]:
     """Each video's PSNR, by schedule, setting and sparsity."""
-    with render.serve(fine_tuned) as comfyui:
+    more_models = [fine_tuned] if fine_tuned else []
+    with render.serve(*more_models, backend=forced_backend()) as comfyui:
+        defaults: dict[str, Any] = node_defaults(comfyui) | {"strict": True}
         dense = render.pictures(comfyui, CLIP, mode="dense")
 
         def psnr(**patch: Any) -> list[float]:
-            return render.psnr(render.pictures(comfyui, CLIP, strict=True, **patch), dense).tolist()
+            return render.psnr(render.pictures(comfyui, CLIP, **defaults | patch), dense).tolist()
 
         def curve(**patch: Any) -> list[list[float]]:
             return [psnr(mode="sla", sparsity=sparsity, **patch) for sparsity in SPARSITIES]
 
+        ceiling = psnr(mode="sage2")
         curves = {
-            schedule: {name: curve(sparse_start=start, **patch) for name, patch in SETTINGS.items()}
-            for schedule, start in SCHEDULES.items()
+            EVERY_STEP: {name: curve(sparse_start=0.0, **patch) for name, patch in SETTINGS.items()},
+            DENSE_START: {DEFAULT: curve(sparse_start=0.2, **SETTINGS[DEFAULT])},
         }
-        curves["Every step sparse"][FINE_TUNED] = curve(model=fine_tuned.name)
-        return {"sage2": psnr(mode="sage2"), "curves": curves}
+        if fine_tuned:
+            curves[EVERY_STEP][FINE_TUNED] = curve(sparse_start=0.0, model=fine_tuned.name)
+        return {"sage2": ceiling, "sparsities": SPARSITIES, "curves": curves}
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure, ceiling = Figure((10, 4), dpi=100, layout="constrained"), float(torch.tensor(results["sage2"]).mean())
-    panels = figure.subplots(1, len(SCHEDULES), sharey=True)
-    for panel, (schedule, curves) in zip(panels, results["curves"].items(), strict=True):
+    figure = Figure((8, 5), dpi=100, layout="constrained")
+    panel = figure.subplots()
+    for schedule, curves in results["curves"].items():
         for name, curve in curves.items():
             values = torch.tensor(curve)
             errors = values.std(1) / values.shape[1] ** 0.5
-            panel.errorbar(SPARSITIES, values.mean(1), errors, marker="o", capsize=2, label=name)
-        panel.axhline(ceiling, color="grey", linestyle="--", label="sage2, nothing skipped")
-        panel.set(title=schedule, xlabel="sparsity", xticks=SPARSITIES)
-        panel.grid(alpha=0.3)
-    panels[0].set_ylabel("PSNR against dense, dB")
-    figure.legend(*panels[-1].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+            label = name if schedule == EVERY_STEP else f"{name.removesuffix(' (default)')}; {schedule.lower()}"
+            style = "o-" if schedule == EVERY_STEP else "o:"
+            panel.errorbar(results["sparsities"], values.mean(1), errors, fmt=style, capsize=2, label=label)
+    ceiling = float(torch.tensor(results["sage2"]).mean())
+    panel.axhline(ceiling, color="grey", linestyle="--", label="sage2, nothing skipped")
+    panel.set(xlabel="sparsity, mean over the sparse steps", xticks=results["sparsities"])
+    panel.set_ylabel("PSNR against dense, dB")
+    panel.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("fine_tuned", type=Path, help="from python -m tools.shapes.train --sla")
+    parser.add_argument("fine_tuned", type=Path, help="from python -m tools.shapes.train --sla, or - to leave it out")
     parser.add_argument("plot", type=Path, help="the PNG file to write")
     parser.add_argument("--json", type=Path, help="also write every video's PSNR here")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("The benchmark needs a GPU, and torch found none.")
-    results = measure(arguments.fine_tuned)
+    fine_tuned = None if arguments.fine_tuned == NO_FILE else arguments.fine_tuned
+    if fine_tuned and not fine_tuned.is_file():
+        parser.error(f"{fine_tuned} is not a file")
+    find_device()
+    results = measure(fine_tuned)
     if arguments.json:
         arguments.json.write_text(json.dumps(results), "utf-8")
     print(f"Mean PSNR of {CLIP.videos} videos, in dB. sage2 has {torch.tensor(results['sage2']).mean():.1f}.")

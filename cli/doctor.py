@@ -24,6 +24,7 @@ TESTED_FEATURES = (
     Features(),
     Features(skipped="summarize"),
     Features(skipped="summarize", regroup=True, one_order=True),
+    Features(skipped="summarize", regroup=True, bounded=True),
 )
 
 

@@ -30,21 +30,25 @@ def attention(
     keep: Iterable[Sequence[int]] = (),
     return_lse: bool = False,
     strict: bool = False,
+    max_error: float | None = None,
 ) -> Any:
     """softmax(q kᵀ · scale) v in q's layout and dtype; with `return_lse`, that and the rows' log-sum-exp.
 
     `layout` is "HND" (batch, heads, tokens, head_dim) or "NHD" (batch, tokens, heads, head_dim).
     `mode` is "auto", "dense", "sage2", "sage2++", "int8" or "sla". Only "sla" reads `sparsity` (the share of
-    key blocks skipped), `skipped`, `regroup` and `keep`.
+    keys skipped), `skipped`, `regroup`, `keep` and `max_error` (a bound on each head's relative error: a head that
+    would pass it gets more exact work).
 
     Where the mode has no kernel, or would be no faster, exact attention runs and `last_run()` says why.
     With `strict`, the mode's kernel runs or KernelError names the cause.
     """
-    options = Options(mode, layout, scale, causal, sparsity, skipped, regroup, return_lse, strict, block_size, keep)
+    options = Options(
+        mode, layout, scale, causal, sparsity, skipped, regroup, return_lse, strict, block_size, keep, max_error
+    )
     if torch.compiler.is_compiling():
         out, lse = custom_ops.attention(q, k, v, options, mask, block_mask)
     else:
-        out, lse, _ = dispatch.run(*validate(q, k, v, options, mask, block_mask))
+        out, lse = dispatch.run(*validate(q, k, v, options, mask, block_mask))[:2]
     out = out.transpose(1, 2) if layout == "NHD" else out
     return (out, lse) if return_lse else out
 
@@ -70,6 +74,6 @@ def attention_varlen(
     if torch.compiler.is_compiling():
         out, lse = custom_ops.attention_varlen((q, k, v, cu_seqlens_q, cu_seqlens_k), options)
     else:
-        out, lse, _ = dispatch.run(*validate_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, options))
+        out, lse = dispatch.run(*validate_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, options))[:2]
     out = out[0].transpose(0, 1)
     return (out, lse[0]) if return_lse and lse is not None else out

@@ -31,7 +31,7 @@ def _empty_outputs(q: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tens
     f"{_NAMESPACE}::attention",
     mutates_args=(),
     schema="(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? block_mask, *, str layout, SymInt[] block_size,"
-    f" float sparsity, str skipped, bool regroup, SymInt[] keep, {_SHARED}) -> (Tensor, Tensor)",
+    f" float sparsity, str skipped, bool regroup, SymInt[] keep, float? max_error, {_SHARED}) -> (Tensor, Tensor)",
 )
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block_mask: Tensor | None, **options: Any
@@ -77,6 +77,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options, mask: Tensor | 
         skipped=options.skipped,
         regroup=options.regroup,
         keep=[bound for span in options.keep for bound in span],
+        max_error=options.max_error,
         **_shared(options),
     )
 

@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from .cards import PV, card_of
 from .errors import KernelError
 from .planner.machine import BACKEND_VARIABLE, disabled_kernels, machine_of
 from .planner.plan import Refusal, plan, plan_unquantised
-from .record import Run, record
+from .record import Measurement, Run, record
 
 MAX_CACHED_KERNELS = 512
 T = TypeVar("T")
@@ -30,6 +30,9 @@ class Result(NamedTuple):
     """(batch, heads, tokens, head_dim), whatever the caller's layout."""
     lse: Tensor | None
     run: Run
+    measurement: Measurement | None = None
+    order: Tensor | None = None
+    """What `Inputs.order` takes."""
 
 
 class Kernel:
@@ -47,10 +50,15 @@ class Kernel:
         return self.attend((self._executable or self._build()).prepare(inputs))
 
     def attend(self, prepared: Prepared) -> Result:
-        out, lse, backend = prepared.attend()
+        out, lse, backend, heads, order = prepared.attend()
+        chosen, layout = self.plan, self.plan.layout
+        if heads is not None and layout.units:
+            measurement: Any = Measurement(heads, layout.units)
+            exact_share = measurement if self.spec.max_error else layout.exact_share
+            run = Run(self.spec.mode, chosen.mode, backend, chosen.reason, exact_share, measurement)
+            return Result(out, lse, run, measurement, order)
         if backend not in self._runs:
-            chosen = self.plan
-            self._runs[backend] = Run(self.spec.mode, chosen.mode, backend, chosen.reason, chosen.layout.exact_share)
+            self._runs[backend] = Run(self.spec.mode, chosen.mode, backend, chosen.reason, layout.exact_share)
         return Result(out, lse, self._runs[backend])
 
     def _build(self) -> Executable:

@@ -6,8 +6,52 @@ import functools
 import logging
 import threading
 from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .call.units import UnitLayout
 
 _latest = threading.local()
+
+
+class Measurement:
+    """What a call left on the device. Reading it waits for the device, which the call itself never does."""
+
+    def __init__(self, heads: Tensor, layout: UnitLayout) -> None:
+        self.heads = heads
+        """As `Output.heads`."""
+        self.layout = layout
+
+    @functools.cached_property
+    def _means(self) -> list[float]:
+        if self.heads.is_cuda:
+            # The call may have run on another stream than the reader's.
+            torch.cuda.synchronize(self.heads.device)
+        return self.heads.cpu().mean((0, 1)).tolist()
+
+    @property
+    def error(self) -> float:
+        return self._means[0]
+
+    @property
+    def exact_share(self) -> float:
+        return self.layout.exact_share(self._means[1])
+
+
+class _MaybeMeasured:
+    """A field of `Run` that may be given a `Measurement`, which is read only when the field is."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: Run | None, owner: type | None = None) -> Any:
+        value = self if run is None else vars(run).get(self._name)
+        return getattr(value, self._name) if isinstance(value, Measurement) else value
+
+    def __set__(self, run: Run, value: Any) -> None:
+        vars(run)[self._name] = value
 
 
 @dataclass(frozen=True)
@@ -23,11 +67,18 @@ class Run:
     reason: str | None = None
     """Why this is not exactly what was requested, or None when it is."""
     exact_share: float = field(default=1.0, compare=False)
-    """The share of pairs of blocks that `sla` computed exactly, those of `keep` included."""
+    """The share of pairs of a query and a key that `sla` computed exactly, those of `keep` included."""
+    error: float | None = field(default=None, compare=False)
+    """The mean over heads of the relative error, measured on exact rows. None where none were sampled."""
 
     @property
     def kernel(self) -> str:
         return f"{self.mode} on {self.backend}"
+
+
+# After the dataclass is made, so that its signature keeps its plain defaults.
+for _name in ("exact_share", "error"):
+    setattr(Run, _name, _MaybeMeasured(_name))
 
 
 def last_run() -> Run | None:

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from .backends import BACKENDS
-from .backends.base import Executable, Plan
+from .backends.base import Executable, Output, Plan
 from .backends.eager import chunked, topk
-from .backends.eager.regroup import has_one_order
 from .call.blocks import TILE, BlockLayout, ceil_div
 from .call.linear_branch import LinearBranch
 from .call.spec import CallSpec, Inputs, Sequences
@@ -28,7 +27,10 @@ MAX_ERROR = 0.07
 MAX_TRAINING_ERROR = 0.05
 QUERIES, KEYS = 333, 750
 REGROUPED_TOKENS = 18 * TILE
-"""Enough for the kernel that splits long runs, which every real video uses."""
+"""Enough for the kernels that split long runs, which every real video uses."""
+SUMMARISED_TOKENS = 48 * TILE
+"""Enough for some nodes to keep their coarse summaries."""
+MAX_MEASURED_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Features:
     block_size: tuple[int, int] = (TILE, TILE)
     regroup: bool = False
     one_order: bool = False
+    bounded: bool = False
     feature_map: str | None = None
     causal: bool = False
     mask: bool = False
@@ -52,7 +55,8 @@ class Features:
             skipped=spec.skipped if layout.is_sparse else None,
             block_size=(layout.route_queries, layout.tile_keys),
             regroup=layout.regroups,
-            one_order=layout.regroups and has_one_order(spec, layout),
+            one_order=layout.shares_order,
+            bounded=layout.units is not None and spec.max_error is not None,
             feature_map=spec.feature_map,
             causal=spec.causal,
             mask=spec.mask is not None,
@@ -89,11 +93,12 @@ class SelfTestCase:
         # The caller may be in inference mode, whose tensors could not have gradients.
         with torch.inference_mode(False):
             self.spec, self.inputs = _example(device, dtype, head_dim, features)
-        self.plan = Plan(self.spec.mode, backend, pv, layout=BlockLayout.requested(self.spec))
+        layout = BlockLayout.requested(self.spec, BACKENDS[backend].limits.gathers_units)
+        self.plan = Plan(self.spec.mode, backend, pv, layout=layout)
         self.executable = BACKENDS[backend].build(self.spec, self.plan)
 
-    def run(self, inputs: Inputs) -> Tensor:
-        return self.executable.prepare(inputs).attend().out
+    def run(self, inputs: Inputs) -> Output:
+        return self.executable.prepare(inputs).attend()
 
     def error(self) -> float:
         """Raises KernelError if it is too large."""
@@ -102,12 +107,17 @@ class SelfTestCase:
             if not error <= MAX_TRAINING_ERROR:
                 raise KernelError(f"they failed their self-test, with an error of {error:.3f}")
             return error
-        exact = chunked.attend(self.spec, self.inputs).out.float()
+        # In fp32, or its rounding would count as error that the kernel failed to measure.
+        exact = chunked.attend(self.spec, self.inputs._replace(q=self.inputs.q.float())).out
         if self.inputs.linear:
             exact += self.inputs.linear.attend(*self.inputs[:3])
-        error = float(_relative_error(self.run(self.inputs), exact))
+        output = self.run(self.inputs)
+        error = float(_relative_error(output.out, exact))
         if not error <= MAX_ERROR:
             raise KernelError(f"it failed its self-test, with an error of {error:.3f} against exact attention")
+        measured = error if output.heads is None else float(output.heads[..., 0].mean())
+        if not error / MAX_MEASURED_RATIO <= measured <= error * MAX_MEASURED_RATIO:
+            raise KernelError(f"it failed its self-test, measuring an error of {error:.3f} as {measured:.3f}")
         return error
 
     def _training_error(self) -> float:
@@ -119,7 +129,7 @@ class SelfTestCase:
         with torch.inference_mode(False), torch.enable_grad(), unhooked:
             gradient = inputs.q.roll(1, 2)
             leaves = [x.requires_grad_() for x in (*inputs[:3], inputs.linear.weight, inputs.linear.bias)]
-            outputs = self.run(inputs), topk.attend_trained(self.spec, self.plan.layout, inputs).out
+            outputs = self.run(inputs).out, topk.attend_trained(self.spec, self.plan.layout, inputs).out
             got, exact = ((out.detach(), *torch.autograd.grad(out, leaves, gradient)) for out in outputs)
             return float(torch.stack(list(map(_relative_error, got, exact))).max())
 
@@ -135,15 +145,21 @@ def _example(device: torch.device, dtype: torch.dtype, head_dim: int, features: 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    tensors = _regroupable(normal, head_dim, features) if features.regroup else _routable(normal, head_dim, features)
-    q, k, v = (x.to(device, dtype) for x in tensors)
+    summarised = features.regroup and features.skipped == "summarize"
+    example = _summarisable if summarised else _regroupable if features.regroup else _routable
+    q, k, v = (x.to(device, dtype) for x in example(normal, head_dim, features))
     blocks = map(ceil_div, (QUERIES, KEYS), features.block_size)
-    mask = (normal(1, 1, 1, k.shape[2]) > 0).to(device) if features.mask else None
+    mask = (normal(1, 1, 1, k.shape[2]) > (-1.5 if summarised else 0)).to(device) if features.mask else None
+    if summarised and mask is not None:
+        # Few are hidden, so that coarse summaries are still needed. Their values make up for that.
+        v = v.where(mask.mT, 8)
     block_mask = (normal(1, 2, *blocks) > -0.5).to(device) if features.block_mask else None
     options = Options(
         mode="sla" if features.skipped else "auto",
         causal=features.causal,
-        sparsity=0.5 if features.regroup else 0.6,
+        sparsity=0.9 if summarised else 0.5 if features.regroup else 0.6,
+        # No head can meet this, so each ends on the dense kernel.
+        max_error=1e-6 if features.bounded else None,
         skipped=features.skipped or "drop",
         regroup=features.regroup,
         feature_map=features.feature_map,
@@ -179,4 +195,16 @@ def _regroupable(normal: Callable[..., Tensor], head_dim: int, features: Feature
     kinds = torch.arange(REGROUPED_TOKENS, device="cpu") % 2 * 2 - 1
     q[..., 0] = 16 * kinds[:queries]
     k[..., 0] = 0.5 * head_dim**0.5 * kinds
+    return q, k, v
+
+
+def _summarisable(normal: Callable[..., Tensor], head_dim: int, features: Features) -> tuple[Tensor, Tensor, Tensor]:
+    """Tokens on a line, shuffled. Once they are sorted their summaries are close to exact, and attention is so wide
+    that each kind of summary carries much of it."""
+    queries = SUMMARISED_TOKENS if features.one_order else 2 * TILE
+    places = normal(1, 2, SUMMARISED_TOKENS, 1).erf()
+    direction = normal(head_dim) / head_dim**0.25
+    q = places[:, :, :queries] * direction
+    k = places * direction + normal(1, 2, SUMMARISED_TOKENS, head_dim) / 50
+    v = (3 * places + 2 * normal(head_dim)).sin() + normal(1, 2, SUMMARISED_TOKENS, head_dim) / 4
     return q, k, v

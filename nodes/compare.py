@@ -43,7 +43,8 @@ class AttentionPatchCompare(io.ComfyNode):
                 max=1.0,
                 step=0.001,
                 optional=True,
-                tooltip="The fastest setting whose mean error in attention's output is within this is recommended.",
+                tooltip="The fastest setting whose error in attention's output is within this is recommended. It is"
+                " the mean over heads, like the measured error that an Attention Patch shows.",
             ),
         ]
         return io.Schema(

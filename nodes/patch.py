@@ -8,10 +8,11 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..kernels.call.spec import MODES
-from ..kernels.call.validate import check_choice, check_sparsity
+from ..kernels.call.validate import check_choice, check_max_error, check_sparsity
+from . import defaults
 from .hook import wrappers
 from .hook.override import Override
-from .settings import SKIPPED_OPTIONS, Schedule, Settings, parse_blocks
+from .settings import REFERENCES_OPTIONS, SKIPPED_OPTIONS, Schedule, Settings, parse_blocks
 
 
 class AttentionPatch(io.ComfyNode):
@@ -30,14 +31,19 @@ class AttentionPatch(io.ComfyNode):
             ),
             io.Float.Input(
                 "sparsity",
-                default=0.8,
+                default=defaults.SPARSITY,
                 min=0.0,
                 max=0.98,
                 step=0.01,
                 display_mode=io.NumberDisplay.slider,
-                tooltip="sla only: the share of key blocks that is skipped.",
+                tooltip="sla only: the share of attention that is not computed exactly. Higher is faster. With the"
+                " default skipped and regroup it is a mean: early steps skip less, and late ones more.",
             ),
-            share("sparse_start", default=0.2, tooltip="sla only: steps before this share of the schedule stay dense."),
+            share(
+                "sparse_start",
+                default=defaults.SPARSE_START,
+                tooltip="sla only: steps before this share of the schedule stay dense.",
+            ),
             share("sparse_end", default=1.0, tooltip="sla only: steps from this share of the schedule on stay dense."),
             io.String.Input(
                 "dense_blocks",
@@ -50,8 +56,9 @@ class AttentionPatch(io.ComfyNode):
                 options=list(SKIPPED_OPTIONS),
                 default="auto",
                 optional=True,
-                tooltip="sla only. auto: a checkpoint's trained linear branch, and otherwise summarize. summarize: a"
-                " skipped block counts as its mean. drop: it is left out, as LoRAs distilled on top-k expect.",
+                tooltip="sla only. auto: a checkpoint's trained linear branch, and otherwise summarize. summarize:"
+                " skipped tokens count through short summaries. drop: they are left out, as LoRAs distilled on top-k"
+                " expect.",
             ),
             io.Boolean.Input(
                 "regroup",
@@ -64,6 +71,25 @@ class AttentionPatch(io.ComfyNode):
                 default=False,
                 optional=True,
                 tooltip="Stop with an error when the mode's kernel cannot run, instead of falling back.",
+            ),
+            io.Float.Input(
+                "max_error",
+                default=0.0,
+                min=0.0,
+                max=1.0,
+                step=0.005,
+                round=0.001,
+                optional=True,
+                tooltip="sla only: an attention head whose measured error would pass this gets more exact work, which"
+                " takes longer. 0.1 means 10%, and 0 is off. It needs regroup, and does not work with drop.",
+            ),
+            io.Combo.Input(
+                "references",
+                options=list(REFERENCES_OPTIONS),
+                default=defaults.REFERENCES,
+                optional=True,
+                tooltip="sla only. sparse: reference images, clips, keyframes and poses are treated like the video."
+                " exact: they are never skipped, which is slower. Text and audio are never skipped.",
             ),
         ]
         return io.Schema(
@@ -90,10 +116,15 @@ class AttentionPatch(io.ComfyNode):
         skipped: str = "auto",
         regroup: bool = True,
         strict: bool = False,
+        max_error: float = 0.0,
+        references: str = "exact",
     ) -> io.NodeOutput:
+        """Unlike a new node's defaults, these are what a prompt of release 0.1.0 means by leaving an input out."""
         check_choice("mode", mode, MODES)
         check_choice("skipped", skipped, SKIPPED_OPTIONS)
-        settings = Settings(mode, check_sparsity(sparsity), skipped, regroup, strict)
+        check_choice("references", references, REFERENCES_OPTIONS)
+        max_error = check_max_error(max_error) or 0.0
+        settings = Settings(mode, check_sparsity(sparsity), skipped, regroup, strict, max_error, references)
         schedule = Schedule(sparse_start, sparse_end, parse_blocks(dense_blocks))
 
         patched = model.clone()

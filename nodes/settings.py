@@ -5,16 +5,11 @@ from __future__ import annotations
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
 
 from ..kernels.call.spec import SKIPPED
-from .models.forward_pass import SelfAttention
 
 SKIPPED_OPTIONS = ("auto", *SKIPPED)
-SIGMA_TOLERANCE = 1e-6
-"""A step's sigma is fp32 and a boundary is fp64, and the usual step counts land right on the boundary."""
+REFERENCES_OPTIONS = ("sparse", "exact")
 
 BlockRanges = tuple[tuple[int, int], ...]
 """First and last block, both included. Negative numbers count from the end."""
@@ -27,6 +22,13 @@ class Settings:
     skipped: str
     regroup: bool
     strict: bool
+    max_error: float = 0.0
+    references: str = "exact"
+
+    @property
+    def gathers_units(self) -> bool:
+        """Whether `sla` runs `summarize` with `regroup`, given a model with no trained branch."""
+        return self.mode == "sla" and self.skipped != "drop" and self.regroup
 
 
 def parse_blocks(text: str) -> BlockRanges:
@@ -59,26 +61,3 @@ class Schedule:
             if first + blocks * (first < 0) <= block <= last + blocks * (last < 0):
                 return True
         return False
-
-
-class Steps:
-    """A schedule in the sigmas of one model."""
-
-    def __init__(self, schedule: Schedule, model_sampling: Any) -> None:
-        self._schedule, self._model_sampling = schedule, model_sampling
-        self._latest: tuple[Tensor | None, bool] = (None, False)
-
-    def why_dense(self, call: SelfAttention, options: dict[str, Any], every_step: bool = False) -> str | None:
-        """None if this call may be sparse."""
-        if not every_step and "sigmas" in options and not self._is_sparse_step(options["sigmas"]):
-            return "outside sparse_start to sparse_end"
-        return "listed in dense_blocks" if self._schedule.keeps_dense(call.block, call.blocks) else None
-
-    def _is_sparse_step(self, sigmas: Tensor) -> bool:
-        # Reading a sigma waits for the device, so each step's is read once.
-        seen, sparse = self._latest
-        if sigmas is not seen:
-            sigma, to_sigma = float(sigmas.max()) * (1 - SIGMA_TOLERANCE), self._model_sampling.percent_to_sigma
-            sparse = to_sigma(self._schedule.start) >= sigma > to_sigma(self._schedule.end)
-            self._latest = sigmas, sparse
-        return sparse

@@ -14,7 +14,15 @@ from attention_patch.kernels import dispatch  # noqa: E402
 from attention_patch.kernels.cards import PV  # noqa: E402
 from attention_patch.kernels.planner import machine  # noqa: E402
 
-SLOW_MODULES = ("test_masks", "test_quantised", "test_regroup", "test_sparse")
+SLOW_MODULES = (
+    "test_masks",
+    "test_quantised",
+    "test_regroup",
+    "test_sparse",
+    "test_sparse_quality",
+    "test_units",
+    "test_measured_error",
+)
 """Of the reference's arithmetics, --fast runs these on FP8 alone."""
 
 

@@ -2,6 +2,7 @@ import contextlib
 import os
 import shutil
 from dataclasses import dataclass
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -9,9 +10,12 @@ import torch
 
 from attention_patch import attention, last_run
 from attention_patch.kernels import dispatch
+from attention_patch.kernels.backends import BACKENDS
 from attention_patch.kernels.backends.eager import reference
+from attention_patch.kernels.backends.eager.regroup import summary_probes
+from attention_patch.kernels.call.validate import Options, validate
 from attention_patch.kernels.cards import ARCHITECTURES, ARITHMETIC, PV, card_of
-from attention_patch.kernels.testing import fp64
+from attention_patch.kernels.testing import fp64, fp64_units
 from tools.checkout import ROOT
 
 CARD = card_of(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
@@ -19,6 +23,8 @@ HAS_HOPPER = CARD.sm == 90
 MAX_ERROR, MAX_INT8_ERROR = 0.042, 0.017
 MAX_SUMMARY_ERROR = 0.05
 """Summaries are rounded too, and they flatten the output that the error is relative to."""
+MAX_INT8_UNIT_ERROR = 0.085
+"""The mean of 256 random values is two steps of INT8, on the scale that it shares with them."""
 
 
 def normal(batch, heads, queries, keys, head_dim, dtype=torch.bfloat16, device="cpu", key_heads=None):
@@ -37,6 +43,14 @@ def poison_free_memory():
     blocks = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
     for block in blocks:
         block.fill_(255)
+
+
+class Regrouped(NamedTuple):
+    """A call of sla with regroup."""
+
+    result: dispatch.Result
+    choices: fp64_units.Choices
+    """Without the flags where whole blocks are taken."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,15 @@ class Kernel:
         """On unit-normal inputs."""
         return MAX_ERROR if self.pv in (PV.FP8, PV.FP8_HALF) else MAX_INT8_ERROR
 
+    @property
+    def max_unit_error(self):
+        """Against the formula of sla on units."""
+        return MAX_INT8_UNIT_ERROR if self.pv is PV.INT8 else MAX_SUMMARY_ERROR
+
+    @property
+    def gathers_units(self):
+        return BACKENDS[self.backend].limits.gathers_units
+
     def param(self):
         usable = self.backend == "reference" or self.pv in CARD.architecture.kernels.get(self.backend, {})
         marks = [pytest.mark.gpu] * (self.backend != "reference")
@@ -72,6 +95,9 @@ class Kernel:
 
     def normal(self, *shape, **options):
         return normal(*shape, device=self.device, **options)
+
+    def place(self, tensors, dtype=torch.bfloat16):
+        return [x.to(self.device, dtype) for x in tensors]
 
     @contextlib.contextmanager
     def alone(self):
@@ -98,6 +124,19 @@ class Kernel:
         assert (out.shape, out.dtype, out.device) == (q.shape, q.dtype, q.device)
         return result
 
+    def regrouped(self, q, k, v, mask=None, order=None, **options):
+        """Fails unless sla ran, and on this kernel."""
+        if q.is_cuda:
+            poison_free_memory()
+        spec, inputs = validate(q, k, v, Options("sla", strict=True, **options), mask)
+        with self.alone():
+            call = dispatch.prepare(spec, inputs._replace(order=order))
+            result = call.attend()
+        assert (result.run.mode, result.run.backend, result.run.reason) == ("sla", self.backend, None)
+        assert (result.out.shape, result.out.dtype) == (q.shape, q.dtype)
+        probes = summary_probes(spec, call.kernel.plan.layout, inputs)
+        return Regrouped(result, fp64_units.Choices(*call.prepared.grouping, probes))
+
     def assert_close(self, out, exact, skipped=None):
         """Judges the whole, and the worst row. Rows that see no key must be zero."""
         bound = MAX_SUMMARY_ERROR if skipped == "summarize" else self.max_error
@@ -109,3 +148,5 @@ class Kernel:
 
 GPU_KERNELS = [Kernel(backend, pv) for backend, kernels in ARCHITECTURES[90].kernels.items() for pv in kernels]
 KERNELS = [*(Kernel("reference", pv) for pv in reference.SPEEDS), *GPU_KERNELS]
+UNIT_KERNELS = [kernel for kernel in KERNELS if kernel.gathers_units]
+on_units = pytest.mark.parametrize("kernel", [kernel.param() for kernel in UNIT_KERNELS])

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +17,30 @@ from attention_patch.cli.install import install
 from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.cards import PV, card_of
 from attention_patch.kernels.testing import fp64
+from attention_patch.nodes import defaults
 
 from .checkout import WORK
 from .comfyui import wan
 from .comfyui.server import ComfyUI
 from .shapes import render
 
+DEFAULT = f"sla {defaults.SPARSITY} (default)"
 PATCHES: dict[str, dict[str, Any]] = {
+    DEFAULT: {"mode": "sla"},
     "dense": {"mode": "dense"},
     "sage2": {"mode": "sage2"},
     "sage2++": {"mode": "sage2++"},
     "int8": {"mode": "int8"},
+    "sla 0.9": {"mode": "sla", "sparsity": 0.9},
     "sla 0.9 drop": {"mode": "sla", "sparsity": 0.9, "skipped": "drop", "regroup": False},
-    "sla 0.9 defaults": {"mode": "sla", "sparsity": 0.9},
 }
+
+
+def timed_sample(comfyui: ComfyUI, video: wan.Video, **patch: Any) -> wan.Sample:
+    """On a card, one step comes first to compile the kernels."""
+    if torch.cuda.is_available():
+        wan.sample(comfyui, wan.workflow(replace(video, steps=1), **patch))
+    return wan.sample(comfyui, wan.workflow(video, **patch))
 
 
 def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched: bool = True) -> None:
@@ -52,10 +63,10 @@ def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched
                 print("No GPU: the reference back end simulates the kernels in torch. Its times say nothing of theirs.")
             print(f"Wan with random weights: width {size.dim}, {size.layers} blocks, {video.tokens:,} tokens\n")
             print(f"{'':19}{'s/step':>8}{'speed-up':>10}{'difference':>12}  kernels")
-            plain = wan.sample(comfyui, wan.workflow(video))
+            plain = timed_sample(comfyui, video)
             print(f"{'no patch':19}{plain.seconds_per_step:8.3f}{1:9.2f}x{'':12}  ComfyUI's attention", flush=True)
             for name, patch in patches.items():
-                run = wan.sample(comfyui, wan.workflow(video, **patch, sparse_start=0, strict=True))
+                run = timed_sample(comfyui, video, **patch, strict=True)
                 speed, difference = (
                     plain.seconds_per_step / run.seconds_per_step,
                     fp64.error(run.latent, plain.latent.double()),
@@ -70,10 +81,10 @@ def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched
 
 
 def show_shapes(clip: render.Clip) -> None:
-    print(f"\nA small trained Wan: {clip.frames} frames of 1,024 tokens, {clip.steps} steps, the first fifth dense")
+    print(f"\nA small trained Wan: {clip.frames} frames of 1,024 tokens, {clip.steps} steps")
     with render.serve(backend=None if torch.cuda.is_available() else "reference") as comfyui:
         rows = {"dense": render.pictures(comfyui, clip, mode="dense")}
-        for name in ("sage2", "sla 0.9 defaults", "sla 0.9 drop"):
+        for name in (DEFAULT, "sage2", "sla 0.9", "sla 0.9 drop"):
             rows[name] = render.pictures(comfyui, clip, **PATCHES[name], strict=True)
             print(f"{name:19}{float(render.psnr(rows[name], rows['dense'])):8.1f} dB against dense", flush=True)
     render.contact_sheet(rows, WORK / "contact-sheet.png")

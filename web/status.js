@@ -3,7 +3,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-const SPARSE_WIDGETS = ["sparsity", "sparse_start", "sparse_end", "dense_blocks", "skipped", "regroup"];
+const SPARSE_WIDGETS = ["sparsity", "sparse_start", "sparse_end", "dense_blocks", "skipped", "regroup", "max_error", "references"];
 const FAMILY_COLOURS = { Ampere: "#2f6f8f", Ada: "#2e7d4f", Hopper: "#8a5a1c", Blackwell: "#6a4a9c" };
 const panels = new WeakMap();
 let status;

@@ -50,11 +50,36 @@ def contenders(case: Case, device: torch.device, modes: list[str], sparsity: flo
         if case.lengths and options["mode"] != "sla":
             found.append(Contender(name, _packed(attention_varlen, starts, starts, **options), "ours"))
         elif options["mode"] != "sla":
-            found.append(Contender(name, functools.partial(attention, **options), "ours"))
+            found.append(ours(name, **options))
         elif can_skip:
-            attend = functools.partial(attention, sparsity=sparsity, **options)
-            found.append(Contender(name, attend, "ours", Options(sparsity=sparsity, **options)))
+            found.append(ours(name, sparsity=sparsity, **options))
     return found
+
+
+def ours(name: str, **options: Any) -> Contender:
+    """`options` are those of `attention()`."""
+    sparse = Options(**options) if options["mode"] == "sla" else None
+    return Contender(name, functools.partial(attention, **options), "ours", sparse)
+
+
+def baseline(case: Case, device: torch.device) -> Contender:
+    """cuDNN, or torch's own kernel where there is no card."""
+    return contenders(case, device, [], sparsity=0, peers=False)[0]
+
+
+def kitchen_sparse(name: str, **options: float) -> Iterator[Contender]:
+    """comfy-kitchen's `sol_attn` with these options, or nothing where it cannot be imported."""
+    if sol := _find("comfy_kitchen", "sol_attn"):
+
+        def attend(*qkv: Tensor) -> Tensor:
+            return sol(*(x.transpose(1, 2) for x in qkv), **options).transpose(1, 2)
+
+        yield Contender(name, attend, "sparse peer")
+
+
+def first_line(error: Exception) -> str:
+    """Why a contender refused a call."""
+    return (str(error).strip().splitlines() or [repr(error)])[0]
 
 
 def _packed(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Attend:
@@ -114,13 +139,8 @@ def _peers(case: Case, sparsity: float, starts: Tensor) -> Iterator[Contender]:
         yield Contender("SageAttention", functools.partial(sage, is_causal=case.causal), "peer")
     if not case.causal and (int8 := _find("comfy_kitchen", "int8_attention")):
         yield Contender("comfy-kitchen INT8", int8, "peer")
-    if sol := _find("comfy_kitchen", "sol_attn"):
-
-        def sparse(*qkv: Tensor, **options: int) -> Tensor:
-            return sol(*(x.transpose(1, 2) for x in qkv), topk_ratio=1 - sparsity, **options).transpose(1, 2)
-
-        yield Contender("comfy-kitchen sparse", sparse, "sparse peer")
-        yield Contender("comfy-kitchen grouped", functools.partial(sparse, key_order_from=0), "sparse peer")
+    yield from kitchen_sparse("comfy-kitchen sparse", topk_ratio=1 - sparsity)
+    yield from kitchen_sparse("comfy-kitchen grouped", topk_ratio=1 - sparsity, key_order_from=0)
     modules = {
         "SLA": ("sparse_linear_attention", "SparseLinearAttention"),
         "SageSLA": ("SageSLA", "SageSparseLinearAttention"),

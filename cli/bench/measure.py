@@ -15,8 +15,8 @@ from torch import Tensor
 from ...kernels import last_run
 from ...kernels.testing import timing
 from .cases import Case
-from .contenders import Contender
-from .verify import MAX_ERROR, MAX_SPARSE_PEER_ERROR, check
+from .contenders import Contender, first_line
+from .verify import allowed_error, check
 
 
 def measure(
@@ -76,8 +76,8 @@ def _checked(contender: Contender, case: Case, inputs: list[Tensor]) -> dict[str
         memory = _memory(contender, inputs)
         errors, own_error = check(contender, case, inputs)
     except Exception as error:  # A peer refuses a call in ways of its own.
-        return row | {"status": "unavailable", "reason": (str(error).strip().splitlines() or [repr(error)])[0]}
-    if not own_error <= (MAX_SPARSE_PEER_ERROR if contender.kind == "sparse peer" else MAX_ERROR):
+        return row | {"status": "unavailable", "reason": first_line(error)}
+    if not own_error <= allowed_error(contender):
         problem = "is not finite" if math.isnan(own_error) else f"is wrong by {own_error:.3f}"
         return row | {"status": "wrong", "reason": f"its output {problem}"}
     run = last_run() if contender.kind == "ours" else None

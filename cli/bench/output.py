@@ -20,20 +20,21 @@ def table(result: dict[str, Any]) -> str:
         return "-" if value is None else format(value, form)
 
     names = ("ms", "spread", "kernel ms", "speed-up", "TOPS", "memory", "L2", "L1", "cosine", "largest")
+    width = max(25, *(len(row["name"]) + 1 for row in result["rows"]))
     lines = [
         f"{result['title']}. Speed-up over {result['baseline']}.",
-        f"  {'':25}" + "".join(f"{x:>10}" for x in names),
+        f"  {'':{width}}" + "".join(f"{x:>10}" for x in names),
     ]
     for row in result["rows"]:
         if row["status"] != "timed":
-            lines.append(f"  {row['name']:25}not timed: {row['reason']}")
+            lines.append(f"  {row['name']:{width}}not timed: {row['reason']}")
             continue
         cells = [f"{row['milliseconds']:.3f}", f"{row['spread']:.1%}", number(row["kernel_milliseconds"], ".3f")]
         cells += [speed_up(result, row), f"{row['tops']:.0f}", number(row["memory"], ".2f")]
         cells += [f"{error:.4f}" for error in row["errors"].values()]
         notes = [f"ran as {row['ran_as']}"] if row["name"] == "auto" else []
         notes += [f"level with {', '.join(row['level_with'])}"] if row["level_with"] else []
-        lines.append(f"  {row['name']:25}{''.join(f'{cell:>10}' for cell in cells)}  {'; '.join(notes)}".rstrip())
+        lines.append(f"  {row['name']:{width}}{''.join(f'{cell:>10}' for cell in cells)}  {'; '.join(notes)}".rstrip())
     return "\n".join(lines)
 
 

@@ -6,16 +6,24 @@ import torch
 from torch import Tensor
 
 from ...kernels import dispatch
-from ...kernels.backends.eager.regroup import SUMMARY_PROBES, query_probes
+from ...kernels.backends.eager.regroup import summary_probes
 from ...kernels.call.validate import Options, validate
-from ...kernels.testing import fp64
+from ...kernels.testing import fp64, fp64_units
 from .cases import Case
 from .contenders import Contender
 
 MAX_ERROR = 0.08
 """Twice what 8-bit kernels give on random inputs. A wrong kernel gives ten times that."""
+MAX_UNIT_ERROR = 0.15
+"""Coarse summaries of random values are a few steps of INT8, which errs by up to 0.11 at a high sparsity."""
 MAX_SPARSE_PEER_ERROR = 0.5
 """One that regroups scatters even obvious blocks, and errs by up to 0.26. Taking the wrong blocks errs by 1 or more."""
+
+
+def allowed_error(contender: Contender) -> float:
+    if contender.sparse and contender.sparse.regroup and contender.sparse.skipped == "summarize":
+        return MAX_UNIT_ERROR
+    return MAX_SPARSE_PEER_ERROR if contender.kind == "sparse peer" else MAX_ERROR
 
 
 def errors(out: Tensor, exact: Tensor) -> dict[str, float]:
@@ -39,7 +47,7 @@ def check(contender: Contender, case: Case, inputs: list[Tensor]) -> tuple[dict[
     against_exact = errors(*_beside_exact(case, *sample))
     own = against_exact["relative_l2"]
     if contender.sparse:
-        own = _sparse_error(sample, contender.sparse, _sampled_grouping(contender.sparse, *inputs))
+        own = _sparse_error(sample, contender.sparse, _sampled_choices(contender.sparse, *inputs))
     elif contender.kind == "sparse peer":
         # Its choice of blocks cannot be repeated, so it gets inputs on which the right blocks are obvious.
         q, k, v = _with_obvious_blocks(*sample[1:])
@@ -65,25 +73,32 @@ def _beside_exact(case: Case, out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> t
     return out[:, :, rows], fp64.attention(q[:, :, rows], k, v, bias=visible.double().log())
 
 
-def _sparse_error(sample: list[Tensor], options: Options, grouping: list[Tensor]) -> float:
-    (out, q, k, v), probes = sample, None
-    if grouping:
-        queries, keys, probes = grouping
+def _sparse_error(sample: list[Tensor], options: Options, choices: list[Tensor]) -> float:
+    out, q, k, v = sample
+    rows, probes = _rows(q.shape[2]), None
+    if len(choices) == len(fp64_units.Choices._fields):
+        blocks = sorted({row // fp64.BLOCK for row in rows})
+        exact, _ = fp64_units.attention(q, k, v, fp64_units.Choices(*choices), blocks=blocks)
+        return fp64.error(fp64.rows_in_order(out, choices[0][:, :, rows]), exact)
+    if choices:
+        queries, keys, probes = choices
         out, q, k, v = map(fp64.rows_in_order, sample, (queries, queries, keys, keys))
-    rows = _rows(q.shape[2])
     exact = fp64.sparse_attention(q[:, :, rows], k, v, options.sparsity, options.skipped, probes=probes)
     return fp64.error(out[:, :, rows], exact)
 
 
-def _sampled_grouping(options: Options, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """The two orders and the queries that the summaries were fitted to, or nothing if the call does not regroup."""
-    # With `frees_keys`, even a large call is prepared whole. Each head's order is the same either way.
+def _sampled_choices(options: Options, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """As `fp64_units.Choices`, without the flags where whole blocks are taken. Nothing if the call does not regroup."""
+    # With `frees_keys`, even a large call is prepared whole. Each head's choices are the same either way.
     spec, inputs = validate(q, k, v, options._replace(frees_keys=True))
     call = dispatch.prepare(spec, inputs)
-    if not isinstance(call, dispatch.PreparedCall) or not (grouping := call.prepared.grouping):
+    if not isinstance(call, dispatch.PreparedCall) or not call.kernel.plan.layout.regroups:
         return []
-    probes = query_probes(call.kernel.plan.layout, inputs)[:, :, :SUMMARY_PROBES]
-    return [_sampled(x) for x in (grouping.query_order, grouping.key_order, probes)]
+    call.attend()
+    grouping = call.prepared.grouping
+    assert grouping
+    probes = summary_probes(spec, call.kernel.plan.layout, inputs)
+    return [_sampled(x) for x in (*grouping, probes) if x is not None]
 
 
 def _with_obvious_blocks(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

@@ -39,6 +39,8 @@ class Limits:
     gradients: bool = False
     follows_order: bool = False
     """Whether its kernels regroup as they load rows. Otherwise they run on reordered copies."""
+    gathers_units: bool = False
+    """Whether `summarize` with `regroup` takes units of 16 keys and measures its error, or takes whole blocks."""
 
 
 NO_LIMITS = Limits(
@@ -69,9 +71,9 @@ class Grouping(NamedTuple):
     query_order: Tensor
     key_order: Tensor
     """The token at each position."""
-    shares: Tensor | None = None
-    summary_bias: Tensor | None = None
-    """With summaries: each position's share in its block's, and each block's log2 bias."""
+    exact_units: Tensor | None = None
+    opened_nodes: Tensor | None = None
+    """Where units are gathered, a flag for each routed query block and each unit, or each node."""
 
 
 class Output(NamedTuple):
@@ -80,13 +82,18 @@ class Output(NamedTuple):
     lse: Tensor | None
     backend: str
     """As `Run.backend` names it."""
+    heads: Tensor | None = None
+    """Where units are gathered, (batch, heads, 2): each head's measured error, and its share of exact units."""
+    order: Tensor | None = None
+    """There too, if queries and keys share an order and no key is masked."""
 
 
 class Prepared(Protocol):
     """One call, of which only the attention kernel and its output are left."""
 
     @property
-    def grouping(self) -> Grouping | None: ...
+    def grouping(self) -> Grouping | None:
+        """For checking a call once it has attended."""
 
     def attend(self) -> Output: ...
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from .spec import CallSpec
+from .tokens import Ranges, ceil_div, merged, routed_tokens
+from .units import NODE, QUERY_BLOCK, UNIT, UnitLayout
 
 TILE = 128
 """Keys per tile, and queries per route, unless `block_size` needs half of that."""
@@ -21,10 +23,6 @@ MAX_PINNED_RANGES = 8
 """What a kernel's argument holds. Beyond that, the narrowest gaps between ranges are pinned too."""
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 @dataclass(frozen=True)
 class Blocks:
     """One side: the queries or the keys."""
@@ -32,21 +30,21 @@ class Blocks:
     tokens: int
     size: int
     pinned: tuple[tuple[int, int], ...] = ()
-    """Ascending ranges of the blocks that hold tokens to keep. They are never skipped or regrouped."""
+    """Ascending ranges of the blocks that hold tokens to keep. They are never skipped."""
 
     @classmethod
     def keeping(cls, tokens: int, size: int, keep: Iterable[tuple[int, int]]) -> Blocks:
-        ranges: list[tuple[int, int]] = []
-        for start, stop in sorted(keep):
-            if start < min(stop, tokens):
-                first, end = start // size, ceil_div(min(stop, tokens), size)
-                if ranges and first <= ranges[-1][1]:
-                    first, end = ranges[-1][0], max(end, ranges.pop()[1])
-                ranges.append((first, end))
+        spans = ((start // size, ceil_div(stop, size)) for start, stop in merged(keep, tokens))
+        ranges = list(merged(spans, tokens))
         while len(ranges) > MAX_PINNED_RANGES:
             gap = min(range(len(ranges) - 1), key=lambda i: ranges[i + 1][0] - ranges[i][1])
             ranges[gap : gap + 2] = [(ranges[gap][0], ranges[gap + 1][1])]
         return cls(tokens, size, tuple(ranges))
+
+    @classmethod
+    def regrouped(cls, tokens: int, size: int, keep: Ranges, multiple: int) -> Blocks:
+        """Regrouping moves the tokens to keep to the end."""
+        return cls.keeping(tokens, size, [(routed_tokens(tokens, keep, multiple), tokens)])
 
     @property
     def count(self) -> int:
@@ -70,12 +68,6 @@ class Blocks:
             flags[start:stop] = True
         return flags
 
-    def free_positions(self, device: torch.device) -> Tensor:
-        positions = torch.arange(self.free_tokens, device=device)
-        for start, stop in self.pinned:
-            positions += (positions >= start * self.size) * (stop - start) * self.size
-        return positions
-
 
 @dataclass(frozen=True)
 class BlockLayout:
@@ -91,6 +83,8 @@ class BlockLayout:
     """The free key blocks that each free query block takes, where `sla` chooses them."""
     summarizes: bool = False
     regroups: bool = False
+    units: UnitLayout | None = None
+    """Where tiles are gathered from units of keys. There is then no `top_k`."""
 
     @classmethod
     def dense(cls, spec: CallSpec) -> BlockLayout:
@@ -102,22 +96,41 @@ class BlockLayout:
         return cls(queries, keys, math.gcd(rows, TILE), math.gcd(columns, TILE), is_routed=True)
 
     @classmethod
-    def requested(cls, spec: CallSpec) -> BlockLayout:
+    def requested(cls, spec: CallSpec, gathers_units: bool = False) -> BlockLayout:
         """Sparse if the mode is `sla` and it has blocks to choose."""
         if spec.mode != "sla":
             return cls.dense(spec)
-        rows, columns = spec.block_size
-        queries = Blocks.keeping(spec.q.shape[2], rows, spec.keep)
-        keys = Blocks.keeping(spec.k.shape[2], columns, spec.keep)
+        if gathers_units and spec.regroup and spec.skipped == "summarize":
+            return cls._of_units(spec)
+        sides = zip((spec.q.shape[2], spec.k.shape[2]), spec.block_size, strict=True)
+        if spec.regroup:
+            queries, keys = (Blocks.regrouped(*side, spec.keep, max(spec.block_size)) for side in sides)
+        else:
+            queries, keys = (Blocks.keeping(*side, spec.keep) for side in sides)
         top_k = max(1, math.floor((1 - spec.sparsity) * keys.count + 1e-6))
         if not (spec.feature_map or (top_k < keys.free_count and queries.free_count > 0)):
             return cls.dense(spec)
-        sizes = math.gcd(rows, TILE), math.gcd(columns, TILE)
+        sizes = math.gcd(queries.size, TILE), math.gcd(keys.size, TILE)
         return cls(queries, keys, *sizes, True, top_k, spec.skipped == "summarize", spec.regroup)
+
+    @classmethod
+    def _of_units(cls, spec: CallSpec) -> BlockLayout:
+        queries, keys = (Blocks.regrouped(x.shape[2], TILE, spec.keep, NODE) for x in (spec.q, spec.k))
+        # A block takes at least as many keys as it has queries.
+        share = max(1 - spec.sparsity, QUERY_BLOCK // UNIT / max(ceil_div(keys.free_tokens, UNIT), 1))
+        if share >= 1 or not queries.free_tokens:
+            return cls.dense(spec)
+        units = UnitLayout(queries.tokens, keys.tokens, queries.free_tokens, keys.free_tokens, share)
+        return cls(queries, keys, QUERY_BLOCK, is_routed=True, regroups=True, units=units)
 
     @property
     def is_sparse(self) -> bool:
-        return self.top_k is not None
+        return self.top_k is not None or self.units is not None
+
+    @property
+    def shares_order(self) -> bool:
+        """Self-attention has one order for queries and keys, which keeps each token beside its own key."""
+        return self.regroups and self.queries.tokens == self.keys.tokens
 
     @property
     def key_tiles(self) -> int:
@@ -138,6 +151,8 @@ class BlockLayout:
     @property
     def exact_share(self) -> float:
         """The share of pairs of blocks that is computed exactly."""
+        if self.units:
+            return self.units.exact_share(self.units.share)
         queries = self.queries
         if not (self.is_sparse and queries.count and self.keys.count):
             return 1.0

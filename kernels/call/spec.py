@@ -33,6 +33,8 @@ class Inputs(NamedTuple):
     """Added to the output, on every path."""
     summaries: tuple[Tensor, Tensor, Tensor] | None = None
     """Each key block's key, value and log2 bias, where those are not its plain means and size."""
+    order: Tensor | None = None
+    """`Output.order` of an earlier call with the same shapes and `keep`, to use again. Any such order is valid."""
 
     def new_output(self) -> Tensor:
         return new_output(self.q, self.v)
@@ -88,6 +90,7 @@ class CallSpec:
     """For a call with a linear branch that must not be quantised: the type that a card computes it in."""
     frees_keys: bool = False
     """Whether the caller lets go of K and V between `prepare` and `attend`."""
+    max_error: float | None = None
 
     def __hash__(self) -> int:
         return self._hash

@@ -38,9 +38,16 @@ class Options(NamedTuple):
     strict: bool = False
     block_size: Sequence[int] = (TILE, TILE)
     keep: Iterable[Sequence[int]] = ()
+    max_error: float | None = None
     feature_map: str | None = None
     unquantised: torch.dtype | None = None
     frees_keys: bool = False
+
+
+class PlainOptions(Options):
+    """From a caller whose values are immutable and always of the same types, which a repeated call need not look at."""
+
+    __slots__ = ()
 
 
 def validate(
@@ -62,7 +69,9 @@ def validate_trained(
     q: Tensor, k: Tensor, v: Tensor, linear: LinearBranch, options: Options, mask: Tensor | None = None
 ) -> tuple[CallSpec, Inputs]:
     """SLA as it is trained: plain top-k, and the linear branch."""
-    options = options._replace(mode="sla", skipped="drop", regroup=False, feature_map=linear.feature_map)
+    options = options._replace(
+        mode="sla", skipped="drop", regroup=False, feature_map=linear.feature_map, max_error=None
+    )
     spec, inputs = validate(q, k, v, options, mask)
     for name, tensor in (("q", q), ("v", v)):
         if tensor.shape[3] != linear.bias.shape[0]:
@@ -91,18 +100,23 @@ def _key(q: Any, k: Any, v: Any, options: Options) -> tuple[Any, ...] | None:
     """All that the checks read, or None for a call that is not plain enough to tell cheaply."""
     if not (type(q) is type(k) is type(v) is Tensor) or q.requires_grad or k.requires_grad or v.requires_grad:
         return None
+    types = () if type(options) is PlainOptions else _plain_types(options)
+    if types is None or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
+        return None
+    geometry = q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride()
+    return geometry, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device, options, types
+
+
+def _plain_types(options: Options) -> tuple[type, ...] | None:
+    """True equals 1 and 128.0 equals 128, but the checks tell them apart."""
     block_size, keep = options.block_size, options.keep
     if type(block_size) is not tuple or type(keep) is not tuple:
         return None
     values = options + block_size
     for span in keep:
         values += span if type(span) is tuple else (span,)
-    # True equals 1 and 128.0 equals 128, but the checks tell them apart.
     types = tuple(map(type, values))
-    if not _PLAIN_TYPES.issuperset(types) or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
-        return None
-    geometry = q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride()
-    return geometry, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device, options, types
+    return types if _PLAIN_TYPES.issuperset(types) else None
 
 
 def _heads_first(q: Tensor, k: Tensor, v: Tensor, layout: str) -> Inputs:
@@ -151,6 +165,7 @@ def _check(
         feature_map=options.feature_map,
         unquantised=options.unquantised,
         frees_keys=options.frees_keys,
+        max_error=check_max_error(options.max_error),
     )
     return spec, Inputs(q, k, v, mask, block_mask)
 
@@ -178,6 +193,13 @@ def check_sparsity(sparsity: float) -> float:
     if not 0 <= _finite("sparsity", sparsity) < 1:
         raise ValueError(f"sparsity is the share of key blocks skipped, at least 0 and under 1; got {sparsity}")
     return float(sparsity)
+
+
+def check_max_error(max_error: float | None) -> float | None:
+    """0 is off, as on the node."""
+    if max_error is not None and _finite("max_error", max_error) < 0:
+        raise ValueError(f"max_error is a bound on the relative error, and cannot be negative; got {max_error}")
+    return float(max_error) if max_error else None
 
 
 def _finite(name: str, value: float) -> float:

@@ -12,6 +12,7 @@ from ..backends.base import Plan
 from ..backends.eager.sdpa import fits_sdpa
 from ..call.blocks import TILE, BlockLayout, ceil_div
 from ..call.spec import CallSpec
+from ..call.units import UNIT
 from ..cards import Card
 
 LAUNCH_MICROSECONDS = 220
@@ -20,6 +21,10 @@ PREPARED_BYTES_PER_ELEMENT = 9.5
 TILES_PER_BLOCK_OVERHEAD = 2.5
 HALF_TILE_COST = 0.65
 """Of a whole tile's."""
+SUMMARY_COST = 1.3
+"""Of a gathered tile of summaries, against one of keys."""
+ROUTING_SHARE = 0.025
+"""Ranking the units, and the sample rows, against attending to every key."""
 LEVEL_MICROSECONDS = 15
 REGROUPED_BYTES_PER_LEVEL = 100
 COPYING_FACTOR = 20
@@ -47,7 +52,10 @@ def _attend_microseconds(spec: CallSpec, plan: Plan, card: Card) -> float:
     assert plan.pv
     backend, layout = BACKENDS[plan.backend], plan.layout
     tiles = _key_tiles_per_query(spec, layout)
-    if layout.is_sparse:
+    if layout.units:
+        work = layout.exact_share + ROUTING_SHARE
+        tiles = work * layout.key_tiles + SUMMARY_COST * layout.units.summary_units * UNIT / TILE
+    elif layout.is_sparse:
         tiles = layout.exact_share * layout.key_tiles + 2 * layout.summary_tiles
     tiles = tiles * (1 if layout.tile_keys == TILE else HALF_TILE_COST) + TILES_PER_BLOCK_OVERHEAD
     block_m = backend.block_m(spec, layout, plan.pv)

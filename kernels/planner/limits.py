@@ -32,7 +32,10 @@ def sparse_refusal(spec: CallSpec, layout: BlockLayout, limits: Limits) -> str |
         f"a block_size other than {_either(sizes)} each way": not set(spec.block_size) <= set(sizes),
         f"over {most_tiles:,} blocks of keys": layout.key_tiles > most_tiles,
     }
-    return _listed("sla cannot choose blocks with", features)
+    reason = _listed("sla cannot choose blocks with", features)
+    if not reason and spec.max_error and not layout.units:
+        return "max_error needs summarize and regroup, on the CUDA kernels"
+    return reason
 
 
 def trained_refusal(spec: CallSpec, limits: Limits) -> str | None:

@@ -75,7 +75,7 @@ def _plan_on(backend: Backend, spec: CallSpec, machine: Machine, notes: list[str
     if reason := quantised_refusal(spec, backend.limits):
         notes.append(reason)
         return None
-    layout = BlockLayout.requested(spec)
+    layout = BlockLayout.requested(spec, backend.limits.gathers_units)
     if layout.is_sparse and (reason := sparse_refusal(spec, layout, backend.limits)):
         notes.append(reason)
         if spec.feature_map or spec.requires_named_kernel:

@@ -34,18 +34,24 @@ def lse(q: Tensor, k: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def kept_blocks(
-    q: Tensor, k: Tensor, sparsity: float, block_size: tuple[int, int] = (BLOCK, BLOCK), keep: Ranges = ()
+    q: Tensor,
+    k: Tensor,
+    sparsity: float,
+    block_size: tuple[int, int] = (BLOCK, BLOCK),
+    keep: Ranges = (),
+    query_keep: Ranges | None = None,
 ) -> Tensor:
     """Each query block's best key blocks by their means, beyond those that hold a token of `keep`."""
     q, k, _ = _widen(q, k, k)
 
-    def holds_kept(x: Tensor, size: int) -> Tensor:
+    def holds_kept(x: Tensor, size: int, keep: Ranges) -> Tensor:
         flags = torch.zeros(x.shape[2], dtype=torch.bool, device=x.device)
         for start, stop in keep:
             flags[start:stop] = True
         return torch.stack([block.any() for block in flags.split(size)])
 
-    rows, columns = holds_kept(q, block_size[0]), holds_kept(k, block_size[1])
+    rows = holds_kept(q, block_size[0], keep if query_keep is None else query_keep)
+    columns = holds_kept(k, block_size[1], keep)
     scores = (_means(q, block_size[0]) @ _means(k, block_size[1]).mT).masked_fill(columns, -torch.inf)
     best = scores.topk(max(1, math.floor((1 - sparsity) * len(columns) + 1e-6))).indices
     return torch.zeros_like(scores, dtype=torch.bool).scatter(3, best, True) | columns | rows[:, None]
@@ -71,14 +77,16 @@ def sparse_attention(
     block_size: tuple[int, int] = (BLOCK, BLOCK),
     keep: Ranges = (),
     probes: Tensor | None = None,
+    query_keep: Ranges | None = None,
 ) -> Tensor:
     """Top-k block attention. Without `keep`, `q` may be any run of rows that starts and ends on a block.
 
-    `probes` are the queries that regrouping fits its summaries to.
+    `probes` are the queries that regrouping fits its summaries to. `query_keep` replaces `keep` for the queries, where
+    regrouping has moved those to other positions than the keys.
     """
     q, k, v = _widen(q, k, v)
     rows, columns = block_size
-    kept = kept_blocks(q, k, sparsity, block_size, keep).repeat_interleave(rows, 2)[:, :, : q.shape[2]]
+    kept = kept_blocks(q, k, sparsity, block_size, keep, query_keep).repeat_interleave(rows, 2)[:, :, : q.shape[2]]
     bias = kept.repeat_interleave(columns, 3)[..., : k.shape[2]].double().log()
     if skipped == "summarize":
         probes = q[:, :, :1] * 0 if probes is None else _widen(q, probes, probes)[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,22 +19,25 @@ from ...kernels.call.spec import Inputs
 from ...kernels.call.validate import Options, validate, validate_trained
 from ...kernels.dispatch import Result
 from ...kernels.planner.plan import Refusal
+from .. import defaults
 from ..hook.arguments import QKV, AttentionArgs
 from ..hook.override import Override, current
 from ..hook.request import Request, request_for
 from ..models.forward_pass import UNLOCATED, SelfAttention
-from ..models.linear_branches import BLOCK_SIZE, SPARSITY
-from ..reporting.run_report import HOST_KERNEL
+from ..models.linear_branches import BLOCK_SIZE, SPARSITY, LinearBranches
+from ..reporting.run_report import HOST_KERNEL, SamplerRun
 from ..reporting.stopwatch import Stopwatch
+from ..sampling.steps import EARLY_STEP, Steps
 from ..settings import Schedule, Settings
 
 SPREAD = 3
 """Steps, and blocks in each."""
 SAMPLED_ROWS, TIMED_RUNS = 256, 3
 NO_PATCH = "no patch"
+_setting = functools.partial(Settings, skipped="auto", regroup=True, strict=False, references=defaults.REFERENCES)
 CANDIDATES = {
-    **{mode: Settings(mode, 0, "auto", True, False) for mode in ("dense", "auto", "sage2", "sage2++", "int8")},
-    **{f"sla {share}": Settings("sla", share, "auto", True, False) for share in (0.5, 0.7, 0.8, 0.9, 0.95)},
+    **{mode: _setting(mode, 0) for mode in ("dense", "auto", "sage2", "sage2++", "int8")},
+    **{f"sla {share}": _setting("sla", share) for share in (0.5, 0.7, 0.8, 0.9, 0.95)},
 }
 
 
@@ -55,10 +59,20 @@ class ProfilingOverride(Override):
         """`check_in` is called between measurements, and raises to interrupt them."""
         settings = CANDIDATES[f"sla {SPARSITY}"] if is_trained else CANDIDATES["dense"]
         super().__init__(settings, Schedule(0, 1, ()), model_sampling, earlier)
+        self.locates_calls = True
         self.measurements: defaultdict[str, Measurements] = defaultdict(Measurements)
         self.places: set[tuple[int, int]] = set()
         """The steps and blocks that were measured."""
         self._check_in, self._unlocated = check_in, (current.model_pass, 0)
+
+    def begin(self, model_sampling: Any, branches: LinearBranches | None = None) -> SamplerRun:
+        run = super().begin(model_sampling, branches)
+        self._candidate_steps = {
+            name: Steps(self.schedule, model_sampling, settings.sparsity, falls=not self.branches)
+            for name, settings in CANDIDATES.items()
+            if settings.mode == "sla"
+        }
+        return run
 
     def decide(self, func: Callable[..., Tensor], given: QKV, args: AttentionArgs, can_free_keys: bool) -> Request:
         qkv = args.split_heads(*given)
@@ -73,8 +87,10 @@ class ProfilingOverride(Override):
         if isinstance(where, SelfAttention):
             block, blocks = where.block, where.blocks
         elif where == UNLOCATED and current.model_pass:
-            block = self._unlocated[1] if self._unlocated[0] is current.model_pass else 0
-            blocks, self._unlocated = current.model_pass.blocks, (current.model_pass, block + 1)
+            calls = self._unlocated[1] if self._unlocated[0] is current.model_pass else 0
+            self._unlocated = current.model_pass, calls + 1
+            known, blocks = current.model_pass.block(args.options), current.model_pass.blocks
+            block = calls if known is None else known
         else:
             return None
         if block not in spread(blocks or SPREAD):
@@ -82,6 +98,16 @@ class ProfilingOverride(Override):
         sigmas = args.options["sample_sigmas"][:-1]
         step = int((sigmas - args.options["sigmas"].max()).abs().argmin())
         return (step, block) if step in spread(len(sigmas)) and (step, block) not in self.places else None
+
+    def _request(self, name: str, qkv: QKV, args: AttentionArgs, where: SelfAttention | str) -> Request:
+        """What a patch with this setting would ask for at this step."""
+        settings = CANDIDATES[name]
+        if settings.mode != "sla":
+            return request_for(qkv, args, settings, None, self.branches)
+        if self.branches or not isinstance(where, SelfAttention):
+            return request_for(qkv, args, settings, where, self.branches)
+        step = self._candidate_steps[name].current(args.options)
+        return request_for(qkv, args, settings, step.why_dense or where, None, sparsity=step.sparsity)
 
     def _measure(
         self, unpatched: Callable[[], Tensor], qkv: QKV, args: AttentionArgs, where: SelfAttention | str
@@ -95,12 +121,13 @@ class ProfilingOverride(Override):
 
         def run(name: str) -> Tensor:
             measured = self.measurements[name]
-            if settings := CANDIDATES.get(name):
-                request = request_for(qkv, args, settings, where if settings.mode == "sla" else None, self.branches)
+            if name in CANDIDATES:
+                request = self._request(name, qkv, args, where)
                 outcome = request.submit()
                 assert isinstance(outcome, Result | Refusal)
                 reason = outcome.run.reason if isinstance(outcome, Result) else outcome.reason
-                measured.reasons.update(filter(None, (request.why, reason)))
+                # A dense early step is part of the setting, and no fallback.
+                measured.reasons.update(text for text in (request.why, reason) if text and text != EARLY_STEP)
                 if isinstance(outcome, Result):
                     measured.kernels.add(outcome.run.kernel)
                     return outcome.out
@@ -112,13 +139,19 @@ class ProfilingOverride(Override):
             self._check_in()
             measured = self.measurements[name]
             # One output at a time, and only its sampled rows are kept. This first run also compiles the kernel.
-            measured.errors.append(float((run(name)[:, :, rows].float() - exact).norm() / exact.norm()))
+            measured.errors.append(mean_head_error(run(name)[:, :, rows].float(), exact))
             stopwatches = [Stopwatch(q.device) for _ in range(TIMED_RUNS if q.is_cuda else 1)]
             for stopwatch in stopwatches:
                 stopwatch.start()
                 run(name)
                 stopwatch.stop()
             measured.seconds.append(statistics.median(stopwatch.seconds() for stopwatch in stopwatches))
+
+
+def mean_head_error(out: Tensor, exact: Tensor) -> float:
+    """The measure of `measured_error` and `max_error`, in which a head with small values counts as much as any."""
+    errors = (out - exact).norm(dim=(2, 3))
+    return float((errors / exact.norm(dim=(2, 3))).where(errors != 0, 0).mean())
 
 
 def _each_head(qkv: QKV) -> Iterator[QKV]:

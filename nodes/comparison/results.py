@@ -44,6 +44,8 @@ def comparison(measurements: Mapping[str, Measurements], max_error: float, is_tr
         why = f"No setting with an error within {max_error:g} is clearly faster."
     words = ", ".join(f"{name} {value}" for name, value in inputs.items()) if inputs else NO_PATCH
     advice = f"Recommended: {words}. Its self-attention runs at {best['speed_up']:.2f}x the unpatched speed. {why}"
+    if settings and settings.mode == "sla" and not is_trained:
+        advice += f" It was measured with sparse_start 0 and references {settings.references}."
     recommended = {"setting": best["setting"], "inputs": inputs, "text": advice}
     return {"format_version": FORMAT_VERSION, "max_error": max_error, "rows": rows, "recommended": recommended}
 

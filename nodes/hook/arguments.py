@@ -39,13 +39,24 @@ class AttentionArgs:
         """With grouped queries, K and V have fewer heads of the same size."""
         if self.keywords["skip_reshape"]:
             return q, k, v
-        sizes = -1, q.shape[-1] // self.heads
-        # The method of the same name goes through Python first.
-        return (
-            torch.unflatten(q, -1, sizes).transpose(1, 2),
-            torch.unflatten(k, -1, sizes).transpose(1, 2),
-            torch.unflatten(v, -1, sizes).transpose(1, 2),
-        )
+        head_dim = q.shape[-1] // self.heads
+        return _split(q, head_dim), _split(k, head_dim), _split(v, head_dim)
 
     def merge_heads(self, out: Tensor) -> Tensor:
-        return out if self.keywords["skip_output_reshape"] else out.transpose(1, 2).flatten(2)
+        if self.keywords["skip_output_reshape"]:
+            return out
+        batch, heads, tokens, head_dim = out.shape
+        batch_stride, head_stride, token_stride, stride = out.stride()
+        if head_stride != head_dim * stride:
+            return out.transpose(1, 2).flatten(2)
+        return out.as_strided((batch, tokens, heads * head_dim), (batch_stride, token_stride, stride))
+
+
+def _split(x: Tensor, head_dim: int) -> Tensor:
+    """Each operator costs the host microseconds, so the usual call takes one and not two."""
+    *outer, channels = x.shape
+    if len(outer) != 2 or not head_dim or channels % head_dim:
+        return x.unflatten(-1, (-1, head_dim)).transpose(1, 2)
+    batch_stride, token_stride, stride = x.stride()
+    shape = outer[0], channels // head_dim, outer[1], head_dim
+    return x.as_strided(shape, (batch_stride, head_dim * stride, token_stride, stride))

@@ -16,9 +16,16 @@ from ..models.linear_branches import LinearBranches
 from ..reporting.call_stats import CallStats, Ticket
 from ..reporting.nan_trace import NanTracer
 from ..reporting.run_report import EARLIER_KERNEL, HOST_KERNEL, SamplerRun
-from ..settings import Schedule, Settings, Steps
+from ..sampling.steps import OUTSIDE_SCHEDULE, Steps
+from ..sampling.token_orders import Key, PassOrders, TokenOrders
+from ..settings import Schedule, Settings
 from .arguments import QKV, AttentionArgs
 from .request import Outcome, Request, request_for
+
+DENSE_BLOCK = "listed in dense_blocks"
+
+Receipt = tuple[Ticket, str | None, Key | None]
+"""What is left of a request once it is submitted: its ticket, its `why` and its `order_key`."""
 
 
 class Container(Protocol):
@@ -33,6 +40,7 @@ class _Current(threading.local):
 
     model_pass: ModelPass | None = None
     nan_tracer: NanTracer | None = None
+    orders: PassOrders | None = None
 
 
 current = _Current()
@@ -45,14 +53,18 @@ class Override:
         self.settings, self.schedule = settings, schedule
         # A second Attention Patch replaces the first. Any other node's hook still gets the declined calls.
         self.earlier: Callable[..., Tensor] | None = earlier.earlier if isinstance(earlier, Override) else earlier
+        self.locates_calls = settings.mode == "sla"
         self.runs: dict[str | None, SamplerRun] = {}
         """Each sampler node's latest, oldest first."""
         self.begin(model_sampling)
 
     def begin(self, model_sampling: Any, branches: LinearBranches | None = None) -> SamplerRun:
         """Starts a sampler's run."""
-        self.steps = Steps(self.schedule, model_sampling)
         self.branches = branches if self.settings.skipped == "auto" else None
+        self.gathers_units = self.settings.gathers_units and not self.branches
+        # Models were trained against plain top-k and SLA's formula, at one sparsity.
+        self.steps = Steps(self.schedule, model_sampling, self.settings.sparsity, falls=self.gathers_units)
+        self.orders = TokenOrders()
         self.run = SamplerRun()
         return self.run
 
@@ -65,11 +77,11 @@ class Override:
         self, func: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *others: Any, **keywords: Any
     ) -> Tensor:
         args = AttentionArgs(*others, **keywords)
-        outcome, why, ticket = self._submit(func, (q, k, v), args, can_free_keys=False)
+        outcome, receipt = self._submit(func, (q, k, v), args, can_free_keys=False)
         if isinstance(outcome, Refusal):
-            out = self._decline(func, (q, k, v), args, outcome, ticket)
+            out = self._decline(func, (q, k, v), args, outcome, receipt[0])
         else:
-            out = self._finish(outcome, why, args, ticket)
+            out = self._finish(outcome, args, receipt)
         if current.nan_tracer:
             current.nan_tracer.check(q, k, v, out)
         return out
@@ -82,40 +94,52 @@ class Override:
         args = AttentionArgs(*others, **keywords)
         # Views of one fused buffer free nothing while Q lives, and a fallback could no longer have them.
         is_fused = _storage(q) == _storage(k) == _storage(v)
-        outcome, why, ticket = self._submit(_host_attention, (q.peek(), k.peek(), v.peek()), args, not is_fused)
+        outcome, receipt = self._submit(_host_attention, (q.peek(), k.peek(), v.peek()), args, not is_fused)
         if not isinstance(outcome, Refusal):
             for container in (q, k, v):
                 container.take()
-            return self._finish(outcome, why, args, ticket)
+            return self._finish(outcome, args, receipt)
         if hasattr(self.earlier, "container_function"):
             out = self.earlier.container_function(q, k, v, args.heads, **args.keywords)  # type: ignore[union-attr]
-            self.stats.count(ticket, (EARLIER_KERNEL, outcome.reason))
+            self.stats.count(receipt[0], (EARLIER_KERNEL, outcome.reason))
             return out
-        return self._decline(_host_attention, (q.take(), k.take(), v.take()), args, outcome, ticket)
+        return self._decline(_host_attention, (q.take(), k.take(), v.take()), args, outcome, receipt[0])
 
     def decide(self, func: Callable[..., Tensor], given: QKV, args: AttentionArgs, can_free_keys: bool) -> Request:
         """What to ask of the library. `func` is the host's attention, for a subclass that compares with it."""
         qkv = args.split_heads(*given)
         place = self.locate(qkv, args) if self.settings.mode == "sla" else None
+        sparsity = None
         if isinstance(place, SelfAttention):
-            place = self.steps.why_dense(place, args.options, every_step=self.branches is not None) or place
-        return request_for(qkv, args, self.settings, place, self.branches, can_free_keys)
+            why = None
+            if not self.branches:
+                sparsity, why = self.steps.current(args.options)[:2]
+            if why != OUTSIDE_SCHEDULE and self.schedule.keeps_dense(place.block, place.blocks):
+                why = DENSE_BLOCK
+            place = why or place
+        return request_for(qkv, args, self.settings, place, self.branches, can_free_keys, sparsity, current.orders)
 
     def locate(self, qkv: QKV, args: AttentionArgs) -> SelfAttention | str:
-        return (current.model_pass or ModelPass()).locate(qkv[0].shape[-2], qkv[1].shape[-2], args.options)
+        model_pass = current.model_pass or ModelPass()
+        return model_pass.locate(qkv[0].shape[-2], qkv[1].shape[-2], args.options, self.settings.references == "sparse")
 
     def _submit(
         self, func: Callable[..., Tensor], given: QKV, args: AttentionArgs, can_free_keys: bool
-    ) -> tuple[Outcome, str | None, Ticket]:
+    ) -> tuple[Outcome, Receipt]:
         """The request must not outlive this, because it holds K and V."""
         request = self.decide(func, given, args, can_free_keys)
-        ticket = self.stats.start(request.kind, given[0].device)
-        return request.submit(), request.why, ticket
+        ticket = self.run.stats.start(request.kind, given[0].device)
+        return request.submit(), (ticket, request.why, request.order_key)
 
-    def _finish(self, outcome: Result | PreparedCall, why: str | None, args: AttentionArgs, ticket: Ticket) -> Tensor:
-        out, _, run = outcome.attend() if isinstance(outcome, PreparedCall) else outcome
+    def _finish(self, outcome: Result | PreparedCall, args: AttentionArgs, receipt: Receipt) -> Tensor:
+        ticket, why, order_key = receipt
+        out, _, run, measurement, order = outcome.attend() if isinstance(outcome, PreparedCall) else outcome
         reason = f"{why}; {run.reason}" if why and run.reason else why or run.reason
-        self.stats.count(ticket, (run.kernel, reason), run.exact_share if run.mode == "sla" else None)
+        # With a measurement, reading `run.exact_share` could wait for the device.
+        work = measurement or (run.exact_share if run.mode == "sla" else None)
+        self.run.stats.count(ticket, (run.kernel, reason), work)
+        if order_key and order is not None and current.orders:
+            current.orders.offer(order_key, order)
         return args.merge_heads(out)
 
     def _decline(

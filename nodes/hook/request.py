@@ -10,13 +10,15 @@ from torch import Tensor
 
 from ...kernels import dispatch
 from ...kernels.call.linear_branch import LinearBranch
-from ...kernels.call.validate import Options, validate, validate_trained
+from ...kernels.call.spec import Inputs
+from ...kernels.call.validate import Options, PlainOptions, validate, validate_trained
 from ...kernels.dispatch import PreparedCall, Result
 from ...kernels.planner.machine import forced_backend
 from ...kernels.planner.plan import Refusal
 from ..models import linear_branches
 from ..models.forward_pass import SelfAttention
 from ..models.linear_branches import LinearBranches
+from ..sampling.token_orders import Key, PassOrders
 from ..settings import Settings
 from .arguments import QKV, AttentionArgs
 
@@ -36,16 +38,20 @@ class Request(NamedTuple):
     why: str | None
     """Why the call is not the one that the node's settings name."""
     branch: LinearBranch | None = None
+    order_key: Key | None = None
+    """Under which the call's token order is to be kept."""
+    order: Tensor | None = None
+    """An earlier call's."""
 
     @property
     def kind(self) -> Hashable:
         """Calls of one kind take about the same time, so only some of them need be timed."""
         q, k, _ = self.qkv
-        return q.device, q.shape, k.shape, self.mask is None, self.options.sparsity, self.why
+        return q.device, q.shape, k.shape, self.mask is None, self.order is None, self.options.sparsity, self.why
 
     def submit(self) -> Outcome:
         """With `frees_keys`, it stops at a prepared call."""
-        qkv, mask, options, _, branch = self
+        qkv, mask, options, _, branch, _, order = self
         if branch:
             spec, inputs = validate_trained(*qkv, branch, options, mask)
         elif (qkv[0].is_cuda and not torch.version.hip) or forced_backend() or options.strict:
@@ -59,6 +65,8 @@ class Request(NamedTuple):
         else:
             # The host knows how to keep attention within memory on these devices.
             return Refusal(f"there is no {options.mode} kernel without an NVIDIA card")
+        if order is not None:
+            inputs = Inputs(*inputs[:4], order=order)
         return dispatch.prepare(spec, inputs) if options.frees_keys else dispatch.attempt(spec, inputs)
 
 
@@ -69,7 +77,10 @@ def request_for(
     place: Place,
     branches: LinearBranches | None,
     can_free_keys: bool = False,
+    sparsity: float | None = None,
+    orders: PassOrders | None = None,
 ) -> Request:
+    """`sparsity` is the step's, where that is not the slider's."""
     q = qkv[0]
     mode = settings.mode
     keep, why = (place.keep, None) if isinstance(place, SelfAttention) else ((), place)
@@ -81,17 +92,23 @@ def request_for(
             unquantised = q.dtype
         else:
             mode = "dense"
-    options = Options(
+    is_sparse = mode == "sla" and (branch is not None or not why)
+    if sparsity is None:
+        sparsity = settings.sparsity
+    options = PlainOptions(
         mode,
         scale=args.scale,
-        sparsity=0.0 if why and not branch else settings.sparsity,
+        sparsity=sparsity if is_sparse else 0.0,
         skipped="summarize" if settings.skipped == "auto" else settings.skipped,
         regroup=settings.regroup,
         strict=settings.strict,
         block_size=linear_branches.BLOCK_SIZE if branch else BLOCK_SIZE,
         keep=keep,
+        max_error=settings.max_error if is_sparse else None,
         unquantised=unquantised,
         # A large call then packs all its heads at once. That does not pay where the kernels need copies of the inputs.
         frees_keys=can_free_keys and q.element_size() == 2 and q.shape[-1] % 8 == 0,
     )
+    if orders and is_sparse and isinstance(place, SelfAttention):
+        return Request(qkv, args.mask, options, why, branch, *orders.find(place, qkv[1]))
     return Request(qkv, args.mask, options, why, branch)

@@ -16,6 +16,7 @@ from ..models.forward_pass import ModelPass
 from ..reporting import prompt_graph, status, training_warnings
 from ..reporting.nan_trace import NanTracer, is_finite
 from ..reporting.run_report import HOST_KERNEL, SamplerRun
+from ..sampling import order_memory
 from .override import Override, current
 
 SLOT = "optimized_attention_override"
@@ -28,15 +29,26 @@ def attach(model: Any, override: Override, node_id: str | None) -> None:
     model.model_options.setdefault("transformer_options", {})[SLOT] = override
     model.set_attachments(KEY, override)
     model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, functools.partial(_sample, override, node_id))
-    model.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
-    model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, functools.partial(_apply_model, override))
+    for kind, wrapper in ((WrappersMP.PREPARE_SAMPLING, _prepare_sampling), (WrappersMP.APPLY_MODEL, _apply_model)):
+        model.remove_wrappers_with_key(kind, KEY)
+        model.add_wrapper_with_key(kind, KEY, functools.partial(wrapper, override))
 
 
 def hook_of(model: Any) -> Any:
     return model.model_options.get("transformer_options", {}).get(SLOT)
 
 
-def _sample(override: Override, node_id: str | None, executor: Any, *args: Any, **kwargs: Any) -> Any:
+def _sample(
+    override: Override,
+    node_id: str | None,
+    executor: Any,
+    noise: Any,
+    latent_image: Any,
+    sampler: Any,
+    sigmas: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     # Read now, because a shift node or a LoRA may come after this one.
     guider, (prompt_id, sampler_id) = executor.class_obj, prompt_graph.running_ids()
     branches = guider.model_patcher.attachments.get(linear_branches.ATTACHMENT)
@@ -48,16 +60,21 @@ def _sample(override: Override, node_id: str | None, executor: Any, *args: Any, 
     if is_latest:
         files = training_warnings.model_files(prompt_graph.upstream("model", "guider").values())
         run.warnings += training_warnings.warnings_for(override.settings, override.schedule, branches, files)
+        run.warnings += max_error_warnings(override)
+        if override.gathers_units:
+            shapes = kwargs.get("latent_shapes") or [noise.shape]
+            override.orders = order_memory.orders_for(guider, shapes, sigmas.tolist(), override.steps)
     # Before the run, which may take long.
     status.publish_warnings(node_id, run.warnings)
     started, finished = time.perf_counter(), False
     try:
-        samples = executor(*args, **kwargs)
+        samples = executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
         if is_latest and not run.not_finite and not is_finite(samples):
             run.not_finite = "sampler"
         finished = True
         return samples
     finally:
+        override.orders.clear()
         run.seconds = time.perf_counter() - started
         run.warnings += hook_conflict_warnings(override, run, is_latest) if finished else ["The run did not finish."]
         run.hook = None
@@ -66,6 +83,23 @@ def _sample(override: Override, node_id: str | None, executor: Any, *args: Any, 
         # After a device error the times cannot be read, and that must not hide the error itself.
         with contextlib.nullcontext() if finished else contextlib.suppress(RuntimeError):
             status.publish(node_id, override.settings, override.schedule, list(override.runs.values()))
+
+
+def _prepare_sampling(override: Override, executor: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    size = override.orders.max_bytes
+    with order_memory.reserving(model.model, size) if size else contextlib.nullcontext():
+        return executor(model, *args, **kwargs)
+
+
+def max_error_warnings(override: Override) -> list[str]:
+    settings = override.settings
+    if not settings.max_error or override.gathers_units:
+        return []
+    if settings.mode != "sla":
+        return [f"max_error has no effect in mode {settings.mode}: it applies only to sla."]
+    if override.branches:
+        return ["max_error has no effect on a model that was trained with SLA, which runs as it was trained."]
+    return ["max_error needs regroup on, and skipped at auto or summarize. Until then, sla cannot skip anything."]
 
 
 def hook_conflict_warnings(override: Override, run: SamplerRun, is_latest: bool) -> list[str]:
@@ -111,15 +145,19 @@ def _apply_model(
 ) -> Any:
     """With ComfyUI's own names, because another pack's wrapper may pass them as keywords."""
     options = {} if transformer_options is None else transformer_options
+    orders = None
+    if override.orders.max_bytes:
+        orders = override.orders.begin_pass(x.device, override.steps.current(options), options)
 
     def run_model(nan_tracer: NanTracer | None = None) -> Any:
-        outer = current.model_pass, current.nan_tracer
-        current.model_pass = ModelPass.of(executor.class_obj.diffusion_model, x, c_crossattn, kwargs)
-        current.nan_tracer = nan_tracer
+        outer = current.model_pass, current.nan_tracer, current.orders
+        model_pass = ModelPass.of(executor.class_obj.diffusion_model, x, c_crossattn, kwargs)
+        current.model_pass, current.nan_tracer, current.orders = model_pass, nan_tracer, orders
         try:
-            return executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
+            with model_pass.following_blocks() if override.locates_calls else contextlib.nullcontext():
+                return executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
         finally:
-            current.model_pass, current.nan_tracer = outer
+            current.model_pass, current.nan_tracer, current.orders = outer
 
     # Read here, because some nodes take the hook again at every step.
     override.run.hook = options.get(SLOT)
@@ -133,4 +171,6 @@ def _apply_model(
                 run_model(nan_tracer)
             finally:
                 override.run, run.not_finite = run, nan_tracer.cause
+    if orders:
+        orders.commit()
     return out

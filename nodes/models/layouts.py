@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...kernels.call.blocks import ceil_div
+from ...kernels.call.tokens import Ranges, ceil_div, merged
 
 WAN_TEXT_TOKENS = 512
+H3_VISUAL_SEGMENTS = ("cond", "ref_img")
+"""Keyframes, and reference images and clips."""
+H3_VISUAL_TAG = 0
+EVERY_TOKEN = ((0, None),)
 
 
 @dataclass(frozen=True)
@@ -40,19 +45,29 @@ class Layout:
     after: int | None = 0
     other_lengths: frozenset[int] = field(default_factory=frozenset)
     """Of sequences that hold no video: text, audio or image embeddings."""
+    visual: tuple[tuple[int, int | None], ...] = ()
+    """Slices of the sequence that hold only pictures: references, keyframes and poses. They may cover the video."""
+    has_block_index: bool = True
+    """Whether the model tells its attention which transformer block is running."""
 
-    def keep(self, tokens: int) -> tuple[tuple[int, int], ...] | None:
-        """All but the video, or None if a sequence of this length does not fit."""
+    def keep(self, tokens: int, routes_references: bool = False) -> Ranges | None:
+        """The tokens that are never skipped, or None if a sequence of this length does not fit."""
         unknown = tokens - self.video - (self.before or 0) - (self.after or 0)
         if unknown < 0 or (unknown and None not in (self.before, self.after)):
             return None
         start = unknown if self.before is None else self.before
-        return tuple((first, stop) for first, stop in ((0, start), (start + self.video, tokens)) if first < stop)
+        routed = [(start, start + self.video)]
+        if routes_references:
+            routed += [slice(*span).indices(tokens)[:2] for span in self.visual]
+        bounds = [0, *(bound for span in merged(routed, tokens) for bound in span), tokens]
+        return tuple((first, stop) for first, stop in zip(bounds[::2], bounds[1::2], strict=True) if first < stop)
 
 
 def _wan(inputs: Inputs, before: int = 0, after: int | None = 0) -> Layout:
     image = [inputs.conditions["clip_fea"].shape[-2]] if inputs.has("clip_fea") else []
-    return Layout(inputs.patches(*inputs.model.patch_size), before, after, frozenset([inputs.text, *image]))
+    return Layout(
+        inputs.patches(*inputs.model.patch_size), before, after, frozenset([inputs.text, *image]), EVERY_TOKEN
+    )
 
 
 def _wan_with_references(inputs: Inputs) -> Layout:
@@ -63,14 +78,51 @@ def _wan_with_references(inputs: Inputs) -> Layout:
     return _wan(inputs, inputs.patches(2, 2, of=inputs.conditions["reference_latent"].shape) if first else 0, None)
 
 
-def _video_last(inputs: Inputs, *patch: int, given_frames: int = 0) -> Layout:
-    video = inputs.patches(*patch)
-    return Layout(video - given_frames * video // inputs.shapes[0][2], None, other_lengths=frozenset([inputs.text]))
+def _video_last(inputs: Inputs, *patch: int) -> Layout:
+    return Layout(inputs.patches(*patch), None, other_lengths=frozenset([inputs.text]), has_block_index=False)
+
+
+def _hunyuan(inputs: Inputs) -> Layout:
+    """Text, then a reference, then the latent, whose first frame may be given."""
+    patch = inputs.model.patch_size
+    latent = inputs.patches(*patch)
+    given = latent // inputs.shapes[0][2] if inputs.has("guiding_frame_index") else 0
+    reference = inputs.patches(*patch, of=inputs.conditions["ref_latent"].shape) if inputs.has("ref_latent") else 0
+    return Layout(latent - given, None, 0, frozenset([inputs.text]), ((-latent - reference, None),))
+
+
+def _h3(inputs: Inputs) -> Layout:
+    """References lie between the text and the audio, each clip after its own sound. The model lists them."""
+    payload = inputs.conditions.get("minimax_payload") or {}
+    segments, tags = getattr(payload.get("layout"), "segments", ()), payload.get("text_token_tags")
+    visual = []
+    # A list that was made for another prompt would put audio among the pictures.
+    if (0, inputs.text, "text") in segments:
+        visual += [(start, stop) for start, stop, kind in segments if kind in H3_VISUAL_SEGMENTS]
+    # The text encoder sees the references too, and puts thousands of their patches among the words.
+    if tags is not None and tags.numel() == inputs.text:
+        visual += _runs_of(H3_VISUAL_TAG, tags.flatten().tolist())
+    return replace(_video_last(inputs, *inputs.model.patch_size), visual=tuple(visual))
+
+
+def _runs_of(wanted: int, tags: list[int]) -> Iterator[tuple[int, int]]:
+    start = 0
+    for tag, run in itertools.groupby(tags):
+        stop = start + len(list(run))
+        if tag == wanted:
+            yield start, stop
+        start = stop
 
 
 def _text_first(inputs: Inputs) -> Layout:
     size = inputs.model.patch_size
-    return Layout(inputs.patches(size, size), inputs.text, None if inputs.has("ref_latents") else 0)
+    after = None if inputs.has("ref_latents") else 0
+    return Layout(inputs.patches(size, size), inputs.text, after, visual=((inputs.text, None),))
+
+
+def _mochi(inputs: Inputs) -> Layout:
+    size = inputs.model.patch_size
+    return Layout(inputs.patches(size, size), after=None, has_block_index=False)
 
 
 def _ltx(inputs: Inputs) -> Layout:
@@ -78,18 +130,18 @@ def _ltx(inputs: Inputs) -> Layout:
     guides = inputs.conditions["keyframe_idxs"].shape[2] if inputs.has("keyframe_idxs") else 0
     reference = inputs.conditions["ref_audio"]["tokens"].shape[1] if inputs.has("ref_audio") else 0
     others = frozenset([inputs.text, *(reference + shape[2] for shape in inputs.shapes[1:])])
-    return Layout(inputs.patches() - guides, 0, None if guides else 0, others)
+    return Layout(inputs.patches() - guides, 0, None if guides else 0, others, EVERY_TOKEN, has_block_index=False)
 
 
 LAYOUTS: dict[str, Callable[[Inputs], Layout]] = {
     **dict.fromkeys(("WanModel", "SCAILWanModel", "SCAIL2WanModel"), _wan_with_references),
     **dict.fromkeys(("WanModel_S2V", "HumoWanModel"), lambda x: _wan(x, after=None)),
-    "HunyuanVideo": lambda x: _video_last(x, *x.model.patch_size, given_frames=x.has("guiding_frame_index")),
-    "MiniMaxH3Model": lambda x: _video_last(x, *x.model.patch_size),
+    "HunyuanVideo": _hunyuan,
+    "MiniMaxH3Model": _h3,
     "CogVideoXTransformer3DModel": lambda x: _video_last(x, x.model.patch_size_t or 1, *[x.model.patch_size] * 2),
     **dict.fromkeys(("Flux", "QwenImageTransformer2DModel"), _text_first),
     **dict.fromkeys(("LTXVModel", "LTXAVModel"), _ltx),
-    "AsymmDiTJoint": lambda x: Layout(x.patches(x.model.patch_size, x.model.patch_size), after=None),
+    "AsymmDiTJoint": _mochi,
 }
 
 

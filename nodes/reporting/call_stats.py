@@ -15,6 +15,8 @@ from statistics import fmean
 
 import torch
 
+from ...kernels.record import Measurement
+from .sparse_work import SparseWork
 from .stopwatch import Stopwatch, can_time
 
 Row = tuple[str, str | None]
@@ -25,6 +27,9 @@ Ticket = tuple[Hashable, Stopwatch | None]
 ALWAYS_TIMED = 8
 TIMED_SHARE = 1 / 7
 """Drawn at random: any fixed stride keeps meeting the same blocks in a model with some number of them."""
+ENOUGH_TIMES = 32
+LATE_TIMED_SHARE = 1 / 50
+"""Once a kind has that many."""
 EVENTS_IN_FLIGHT = 32
 
 
@@ -51,8 +56,8 @@ class _Series:
 class CallStats:
     def __init__(self) -> None:
         self.calls: Counter[Row] = Counter()
-        self.exact_work: dict[Row, float] = {}
-        """For sla's rows: the sum of their calls' exact shares."""
+        self.sparse_work: defaultdict[Row, SparseWork] = defaultdict(SparseWork)
+        """For sla's rows."""
         self._series: dict[tuple[Hashable, Row], _Series] = {}
         self._latest: dict[Hashable, _Series] = {}
         """By kind. A call's row is known only once it has run, and is nearly always that of the one before."""
@@ -64,8 +69,11 @@ class CallStats:
 
     def start(self, kind: Hashable, device: torch.device) -> Ticket:
         series = self._latest.get(kind)
-        is_timed = series is None or series.calls < ALWAYS_TIMED or self._random.random() < TIMED_SHARE
-        if not is_timed or not can_time(device):
+        if series and series.calls >= ALWAYS_TIMED:
+            share = TIMED_SHARE if len(series.times) < ENOUGH_TIMES else LATE_TIMED_SHARE
+            if self._random.random() >= share:
+                return kind, None
+        if not can_time(device):
             return kind, None
         with self._lock:
             while len(self._running) > EVENTS_IN_FLIGHT and self._running[0][2].is_ready:
@@ -75,7 +83,8 @@ class CallStats:
         stopwatch.start()
         return kind, stopwatch
 
-    def count(self, ticket: Ticket, row: Row, exact_share: float | None = None) -> None:
+    def count(self, ticket: Ticket, row: Row, work: Measurement | float | None = None) -> None:
+        """`work` is a sparse call's measurement, or its exact share if it has none."""
         kind, stopwatch = ticket
         if stopwatch:
             stopwatch.stop()
@@ -87,8 +96,8 @@ class CallStats:
                 self._running.append((series, series.calls, stopwatch))
             series.calls += 1
             self.calls[row] += 1
-            if exact_share is not None:
-                self.exact_work[row] = self.exact_work.get(row, 0) + exact_share
+            if work is not None:
+                self.sparse_work[row].add(work)
 
     def seconds(self, row: Row) -> float | None:
         """An estimate for all the row's calls, or None where nothing could be timed. Waits for the device."""

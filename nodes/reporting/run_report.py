@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...kernels.cards import Card
+from ..sampling.steps import EARLY_STEP
 from .call_stats import CallStats, Row
 from .nan_trace import CAUSES
+from .sparse_work import SparseWork, finite_mean
 
 FORMAT_VERSION = 1
 HOST_KERNEL = "ComfyUI's attention"
@@ -29,15 +31,18 @@ class SamplerRun:
 
 def report(card: Card, settings: dict[str, Any] | None, runs: Sequence[SamplerRun], *warnings: str) -> dict[str, Any]:
     kernels = [_kernel(row, runs) for row in dict.fromkeys(row for run in runs for row in run.stats.calls)]
-    sparse = [row for row in kernels if row["exact_share"] is not None]
-    exact_work, sparse_calls = (sum(row["calls"] * (row["exact_share"] if n else 1) for row in sparse) for n in (1, 0))
+    works = [work for run in runs for work in run.stats.sparse_work.values()]
+    shares = [share for work in works for share in work.exact_shares()]
+    # The slider is a mean over these steps too.
+    shares += [1.0] * sum(row["calls"] for row in kernels if (row["reason"] or "").startswith(EARLY_STEP))
     cause = next((run.not_finite for run in runs if run.not_finite), None)
     facts = {
         "format_version": FORMAT_VERSION,
         "card": {"name": card.name, "family": card.family},
         "settings": settings,
         "kernels": kernels,
-        "sparsity_reached": round(1 - exact_work / sparse_calls, 4) if sparse else None,
+        "sparsity_reached": _rounded(finite_mean(1 - share for share in shares)),
+        "measured_error": _measured_error(works),
         "sampling_seconds": round(sum(run.seconds for run in runs), 4),
         "warnings": list(dict.fromkeys([*warnings, *(text for run in runs for text in run.warnings)])),
         "not_finite": cause and {"cause": cause, "inputs_already_were": "inputs" in cause, "advice": CAUSES[cause]},
@@ -49,14 +54,23 @@ def _kernel(row: Row, runs: Sequence[SamplerRun]) -> dict[str, Any]:
     all_stats = [run.stats for run in runs if row in run.stats.calls]
     calls = sum(stats.calls[row] for stats in all_stats)
     seconds = [stats.seconds(row) for stats in all_stats]
-    exact_work = sum(stats.exact_work.get(row, 0) for stats in all_stats)
+    works = [stats.sparse_work[row] for stats in all_stats if row in stats.sparse_work]
     return {
         "kernel": row[0],
         "calls": calls,
         "seconds": None if None in seconds else round(sum(filter(None, seconds)), 6),
-        "exact_share": round(exact_work / calls, 4) if exact_work else None,
+        "exact_share": _rounded(finite_mean(share for work in works for share in work.exact_shares())),
+        "measured_error": _measured_error(works),
         "reason": row[1],
     }
+
+
+def _measured_error(works: Sequence[SparseWork]) -> float | None:
+    return _rounded(finite_mean(error for work in works for error in work.errors()))
+
+
+def _rounded(share: float | None) -> float | None:
+    return None if share is None else round(share, 4)
 
 
 def _lines(facts: dict[str, Any]) -> list[str]:
@@ -65,6 +79,7 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         parts = [f"{row['kernel']} x {row['calls']}"]
         parts += [] if row["seconds"] is None else [_duration(row["seconds"])]
         parts += [] if row["exact_share"] is None else [f"sparsity {1 - row['exact_share']:.3f}"]
+        parts += [] if row["measured_error"] is None else [f"measured error {row['measured_error']:.3f}"]
         lines.append(", ".join(parts) + (f" ({row['reason']})" if row["reason"] else ""))
     if lines and all(row["seconds"] is not None for row in facts["kernels"]):
         attention = sum(row["seconds"] for row in facts["kernels"])

@@ -59,12 +59,14 @@ def publish(node_id: str | None, settings: Settings, schedule: Schedule, runs: S
     whole = report_of(settings, schedule, [run for run in runs if run.prompt_id == prompt_id])
     publish_warnings(node_id, all_warnings(whole), logged=_by_node("warnings").get(node_id or "", ()))
     if node_id is not None:
-        _by_node("runs")[node_id] = [
-            {key: row[key] for key in ("kernel", "calls", "reason", *["exact_share"] * bool(row["exact_share"]))}
-            for row in latest["kernels"]
-        ]
+        _by_node("runs")[node_id] = list(map(_brief, latest["kernels"]))
         _by_node("reports")[node_id] = {"prompt_id": prompt_id, "report": whole}
         _send(EVENT, {"node": node_id, "lines": whole["lines"] or ["No attention call reached this patch."]})
+
+
+def _brief(row: dict[str, Any]) -> dict[str, Any]:
+    of_sla = {key: row[key] for key in ("exact_share", "measured_error") if row[key] is not None}
+    return {key: row[key] for key in ("kernel", "calls", "reason")} | of_sla
 
 
 def _by_node(name: str) -> dict[str, Any]:

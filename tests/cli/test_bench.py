@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attention_patch.cli.bench import cases, measure, output, verify
 from attention_patch.cli.main import main
 from attention_patch.kernels import dispatch
+from attention_patch.kernels.testing import fp64_units
 
 SHAPE = ("--shape", "1,3,700,64")
 
@@ -77,6 +78,15 @@ def test_a_wrong_kernel_is_not_timed(bench, monkeypatch, spoil):
     monkeypatch.setattr(dispatch.Kernel, "attend", attend)
     (rows,) = bench(*SHAPE, "--modes", "sage2", "sla", code=1)
     assert all(rows[name]["status"] == "wrong" and "milliseconds" not in rows[name] for name in ("sage2", "sla"))
+
+
+def test_the_default_sla_is_judged_by_its_own_formula(bench, monkeypatch):
+    flags = "--shape", "1,1,700,64", "--modes", "sla"
+    (rows,) = bench(*flags)
+    assert rows["sla"]["own_error"] < 0.05 < 0.3 < rows["sla"]["errors"]["relative_l2"]
+    monkeypatch.setattr(fp64_units, "CORRECTION_SHARE", 0)
+    (rows,) = bench(*flags, code=1)
+    assert rows["sla"]["status"] == "wrong"
 
 
 def test_peers_that_work_fail_or_are_wrong(bench, monkeypatch):

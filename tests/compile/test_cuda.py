@@ -13,14 +13,10 @@ from cuda_compiler import compiled
 
 from attention_patch.kernels.backends import BACKENDS
 from attention_patch.kernels.backends.base import Toolchain
-from attention_patch.kernels.backends.cuda.config import (
-    AttentionConfig,
-    KvSumsConfig,
-    PrepareConfig,
-    RegroupConfig,
-    all_variants,
-)
+from attention_patch.kernels.backends.cuda.config import AttentionConfig, KvSumsConfig, PrepareConfig, RegroupConfig
 from attention_patch.kernels.backends.cuda.jit import nvrtc, programs
+from attention_patch.kernels.backends.cuda.sparse.config import SparseAttentionConfig, SparsePrepareConfig
+from attention_patch.kernels.backends.cuda.variants import all_variants
 from attention_patch.kernels.cards import ARCHITECTURES, PV, Card
 
 REGISTERS = 65536
@@ -49,7 +45,7 @@ def options(variant):
 
 def variant_id(variant):
     words = (f"{name}={getattr(value, 'name', value)}" for name, value in options(variant).items())
-    return "-".join([variant.source.split("/")[-1], *words])
+    return "-".join([variant.source, *words])
 
 
 def option_pairs(variant):
@@ -72,7 +68,9 @@ def one_of_each_program(sm, wgmma, pv):
     """What a sparse call of a video model runs."""
     tiles = PrepareConfig(sm, wgmma, pv, head_dim=128, bf16=True)
     attention = AttentionConfig.choose(tiles, query_block_size=128, masked=True)
-    return [tiles, attention, RegroupConfig.matching(tiles), KvSumsConfig.matching(tiles)]
+    units = dataclasses.replace(tiles, gathered=True)
+    sparse = SparsePrepareConfig(units), SparseAttentionConfig.choose(units, query_block_size=128, masked=False)
+    return [tiles, attention, RegroupConfig.matching(tiles), KvSumsConfig.matching(tiles), *sparse]
 
 
 VARIANTS = kernels_by_variant()
@@ -107,7 +105,7 @@ def test_the_first_two_tiers_cover_every_pair_of_options(sm):
     every = [{"source": variant.source, **options(variant)} for variant in VARIANTS if variant.sm == sm]
     chosen = [{"source": variant.source, **options(variant)} for variant in QUICK + PAIRWISE if variant.sm == sm]
     names = set().union(*every)
-    assert names >= {"wgmma", "pv", "head_dim", "bf16", "block_n", "block_m", "has_mask"}
+    assert names >= {"wgmma", "pv", "head_dim", "bf16", "block_n", "block_m", "has_mask", "gathered"}
     for first, second in itertools.combinations(names, 2):
         wanted = {(row["source"], row.get(first), row.get(second)) for row in every}
         assert {(row["source"], row.get(first), row.get(second)) for row in chosen} == wanted, (first, second)

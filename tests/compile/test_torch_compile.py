@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import KERNELS, MAX_ERROR, normal
+from support import KERNELS, MAX_ERROR, UNIT_KERNELS, normal
 
 import attention_patch
 from attention_patch import KernelError, attention, attention_varlen, last_run
@@ -44,6 +44,21 @@ def test_as_eager_at_two_lengths(kernel, mode):
             assert last_run().mode == mode and (mode == "dense" or last_run().backend == kernel.backend)
             for result, expected in zip(results, block(x, mask), strict=True):
                 assert torch.equal(result, expected) and result.stride() == expected.stride()
+
+
+@pytest.mark.parametrize("kernel", [kernel.param() for kernel in UNIT_KERNELS if kernel.pv is PV.FP8])
+@pytest.mark.parametrize("max_error", [None, 0.1])
+def test_the_default_sla_measures_its_error_as_eager_does(kernel, max_error):
+    def block(q, k, v):
+        return attention(q * 2, k, v, mode="sla", keep=[(0, 19)], max_error=max_error, strict=True)
+
+    inputs = kernel.normal(1, 2, 700, 700, 64)
+    with kernel.alone():
+        out, run = compiled(block, kernel.device)(*inputs), last_run()
+        assert torch.equal(out, block(*inputs))
+    assert (run.mode, run.backend) == ("sla", kernel.backend)
+    assert (run.error, run.exact_share) == (last_run().error, last_run().exact_share)
+    assert (run.exact_share == 1) == bool(max_error)
 
 
 @pytest.mark.parametrize("kernel", ONE_OF_EACH)

@@ -12,6 +12,7 @@ from support import MAX_INT8_ERROR, normal
 
 from attention_patch.kernels import selftest
 from attention_patch.kernels.backends.base import Plan
+from attention_patch.kernels.backends.eager.regroup import summary_probes
 from attention_patch.kernels.backends.triton.backend import TritonBackend, TritonTrainingBackend
 from attention_patch.kernels.call.blocks import BlockLayout
 from attention_patch.kernels.call.linear_branch import LinearBranch
@@ -27,7 +28,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 def run_on(backend, pv, spec, inputs):
     """Past the planner, which would refuse the CPU."""
     plan = Plan(spec.mode, backend.name, pv, layout=BlockLayout.requested(spec))
-    out, _, name = backend.build(spec, plan).prepare(inputs).attend()
+    out, _, name = backend.build(spec, plan).prepare(inputs).attend()[:3]
     assert name == "triton"
     return out
 
@@ -57,6 +58,19 @@ def calls(dtype, head_dim):
     yield validate_varlen(*packed, *starts, Options()), fp64.attention(q, k, v, bias=bias)
 
 
+def regrouped_error(queries):
+    """Whole blocks with fitted summaries, in the order that the call found."""
+    q, k, v = normal(1, 2, queries, 600, 40, torch.float16, key_heads=1)
+    spec, inputs = validate(q, k, v, Options("sla", sparsity=0.6))
+    layout = BlockLayout.requested(spec)
+    call = TritonBackend().build(spec, Plan("sla", "triton", PV.FP16, layout=layout)).prepare(inputs)
+    output, (query_order, key_order, *_) = call.attend(), call.grouping
+    assert output.heads is None
+    q, k, v, out = map(fp64.rows_in_order, (q, k, v, output.out), (query_order, key_order, key_order, query_order))
+    probes = summary_probes(spec, layout, inputs)
+    return fp64.error(out, fp64.sparse_attention(q, k, v, 0.6, "summarize", probes=probes))
+
+
 def train(dtype, head_dim, block_size, feature_map):
     """The errors of the training kernels' output and gradients."""
     tensors = [*normal(1, 2, 200, 300, head_dim, dtype, key_heads=1), torch.randn(head_dim, head_dim) / 4]
@@ -83,6 +97,7 @@ def test_in_the_interpreter():
     if INTERPRETED:
         # The interpreter gets bf16 products wrong.
         assert all(fp64.error(infer(call), exact) <= MAX_INT8_ERROR for call, exact in calls(torch.float16, 40))
+        assert all(regrouped_error(queries) <= MAX_INT8_ERROR for queries in (200, 600))
         assert all(error < 0.003 for kind in TRAINED for error in train(torch.float16, 32, *kind))
         features = selftest.Features("drop", (128, 64), feature_map="softmax")
         case = selftest.SelfTestCase(torch.device("cpu"), TritonTrainingBackend.name, None, torch.float16, 32, features)

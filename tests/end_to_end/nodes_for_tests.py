@@ -165,9 +165,13 @@ class OtherAttention:
                 declines = earlier and manner != "replace" and q.shape != k.shape
                 return earlier(func, q, k, *arguments, **keywords) if declines else func(q, k, *arguments, **keywords)
 
+            def in_chunks(func, q, k, v, heads, *arguments, **keywords):
+                """The tiny models have one head, so each chunk is all of it."""
+                return [earlier(func, q, k, v, heads, *arguments, **keywords) for _ in range(4)][-1]
+
             if earlier not in own:
                 own.add(hook)
-                options["optimized_attention_override"] = hook
+                options["optimized_attention_override"] = in_chunks if manner == "four chunks" else hook
 
         def without_the_hook(executor, x, t, concat, text, control, options, **keywords):
             options = {key: value for key, value in options.items() if key != "optimized_attention_override"}
@@ -225,6 +229,47 @@ class Spoil:
         return (model,)
 
 
+class WatchOrders:
+    """Saves the memory that ComfyUI was asked for, each sparse call's token orders, and what the run left behind."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "watch"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "file": ("STRING",)}}
+
+    def watch(self, model, file):
+        model, seen = model.clone(), {"given": [], "bytes": []}
+        override, (dispatch,) = model.attachments["attention_patch"], pack_modules("kernels.dispatch")
+        attempt, load = dispatch.attempt, comfy.model_management.load_models_gpu
+
+        def watch_call(spec, inputs):
+            if spec.sparsity:
+                seen["given"].append(inputs.order is not None)
+                seen["bytes"].append(override.orders.bytes)
+            return attempt(spec, inputs)
+
+        def watch_load(models, **keywords):
+            seen["memory_required"] = keywords["minimum_memory_required"]
+            return load(models, **keywords)
+
+        def sample(executor, *arguments, **keywords):
+            with (
+                mock.patch.object(dispatch, "attempt", watch_call),
+                mock.patch.object(comfy.model_management, "load_models_gpu", watch_load),
+            ):
+                try:
+                    return executor(*arguments, **keywords)
+                finally:
+                    hooks = sum(len(module._forward_pre_hooks) for module in model.model.modules())
+                    seen["left"] = override.orders.bytes, hooks, "memory_required" in vars(model.model)
+                    torch.save(seen, os.path.join(folder_paths.get_output_directory(), file))
+
+        # First, so that it ends after the patch's own wrapper.
+        model.wrappers[WrappersMP.OUTER_SAMPLE] = {"watch": [sample], **model.wrappers[WrappersMP.OUTER_SAMPLE]}
+        return (model,)
+
+
 pretence = contextlib.ExitStack()
 
 
@@ -251,4 +296,4 @@ class Finish:
         return ()
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, Witness, OtherAttention, Spoil, Finish)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, Witness, OtherAttention, Spoil, WatchOrders, Finish)}

@@ -1,12 +1,16 @@
 """The nodes in Chromium, in ComfyUI's real front end. Screenshots go to .work/screenshots."""
 
+import copy
 import json
 import os
+import re
 import shutil
 
 import pytest
 from host import BACKEND, WORKFLOWS, add_empty_models, api_form, serve, ui_form
+from release_surface import recorded
 
+from attention_patch.nodes import defaults
 from tools.check import BROWSERS
 from tools.checkout import WORK
 from tools.comfyui import wan
@@ -15,6 +19,8 @@ playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 pytestmark = pytest.mark.xdist_group("browser")
 SPARSE_WIDGETS = ["sparsity", "sparse_start", "sparse_end", "dense_blocks", "skipped", "regroup"]
+ADDED_WIDGETS = ["max_error", "references"]
+OUR_SCRIPTS = re.compile(r"/(status|migration)\.js")
 PATIENCE_MS = 120_000
 ENDS_OF_A_RUN = ("execution_success", "execution_error", "execution_interrupted")
 
@@ -116,7 +122,7 @@ def editor(browser, comfyui):
         # The front end also asks ComfyUI's own services for news, which a test must not.
         context.route(lambda url: not url.startswith(comfyui.url), lambda route: route.abort())
         page, errors = context.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error) if "/status.js" in (error.stack or "") else None)
+        page.on("pageerror", lambda error: errors.append(error) if OUR_SCRIPTS.search(error.stack or "") else None)
         yield Editor(page, comfyui.url)
         assert errors == []
     comfyui.fetch("/tests/card", {})
@@ -139,23 +145,27 @@ def test_add_wire_set_queue_read_save_and_reload(editor, comfyui):
 
     editor.choose_mode(patch, "sla")
     expect(editor.part("forecast")).to_contain_text(f"sla runs on {BACKEND}")
-    assert editor.visible_widgets(patch) == ["mode", *SPARSE_WIDGETS, "strict", "status"]
+    assert editor.visible_widgets(patch) == ["mode", *SPARSE_WIDGETS, "strict", *ADDED_WIDGETS, "status"]
     editor.drag(editor.on_widget(patch, "sparsity", 0.8), editor.on_widget(patch, "sparsity", 0.55))
     sparsity = editor.prompt()[str(patch)]["inputs"]["sparsity"]
     assert 0.51 < sparsity < 0.59
+    editor.do("node(a[0]).widgets.find(w => w.name == 'sparse_start').value = 0.2;", patch)
     editor.queue()
     for part in ("ran", "report"):
-        expect(editor.part(part)).to_contain_text(f"sla on {BACKEND} x 8")
-        expect(editor.part(part)).to_contain_text("sparsity 0.600")
+        expect(editor.part(part)).to_contain_text(
+            re.compile(rf"sla on {BACKEND} x .*sparsity 0\.\d+, measured error 0")
+        )
         expect(editor.part(part)).to_contain_text("outside sparse_start to sparse_end")
     editor.screenshot("after-a-run")
 
     editor.choose_mode(patch, "int8")
     prompt, saved = editor.prompt(), editor.do("return app.graph.serialize();")
     stored = {node["type"]: node.get("widgets_values") or [] for node in saved["nodes"]}
-    assert stored["AttentionPatch"] == ["int8", sparsity, 0.2, 1, "", "auto", True, False]
+    assert stored["AttentionPatch"] == ["int8", sparsity, 0.2, 1, "", "auto", True, False, 0, defaults.REFERENCES]
     assert (
-        stored["AttentionPatchReport"] == [] and BACKEND not in json.dumps(saved) and "family" not in json.dumps(saved)
+        stored["AttentionPatchReport"] == []
+        and f"on {BACKEND}" not in json.dumps(saved)
+        and "family" not in json.dumps(saved)
     )
 
     comfyui.fetch("/tests/card", {"name": "Another machine's card", "sm": 86})
@@ -200,6 +210,26 @@ def test_a_warning_and_a_comparison_are_shown(editor):
     expect(editor.part("table")).to_contain_text("sla 0.95")
     editor.page.wait_for_function("() => app.graph.getNodeById(20).imgs?.length")
     editor.screenshot("compare")
+
+
+def test_a_workflow_of_the_release_keeps_its_exact_references_and_dense_steps(editor):
+    name = "wan22_image_to_video"
+    saved, api = recorded(f"workflows/{name}"), recorded(f"workflows/api/{name}")
+    wanted = copy.deepcopy(api)
+    for patch in ("2", "5"):
+        wanted[patch]["inputs"] |= {"max_error": 0, "references": "exact"}
+    editor.open().do("await app.loadGraphData(a[0]);", saved)
+    assert editor.prompt() == wanted
+    editor.do("await app.loadGraphData(app.graph.serialize());")
+    assert editor.prompt() == wanted
+
+    del api["2"]["inputs"]["sparse_start"]
+    editor.load(api)
+    assert all(editor.prompt()[patch] == wanted[patch] for patch in ("2", "5"))
+
+    added = str(editor.add("AttentionPatch", 420, 160))
+    new = {"sparsity": defaults.SPARSITY, "sparse_start": defaults.SPARSE_START, "references": defaults.REFERENCES}
+    assert editor.prompt()[added]["inputs"].items() >= new.items()
 
 
 def test_every_template_loads_as_its_api_form(editor):

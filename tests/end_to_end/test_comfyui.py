@@ -9,6 +9,7 @@ from support import HAS_HOPPER, copy_checkout
 
 from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.testing import fp64
+from attention_patch.nodes import defaults
 from tools.comfyui import wan
 from tools.comfyui.server import ComfyUI
 
@@ -44,14 +45,19 @@ def test_the_inputs_in_their_stored_order(comfyui):
     node = comfyui.ask("/object_info/AttentionPatch")["AttentionPatch"]
     assert node["display_name"] == "Attention Patch"
     assert node["input_order"]["required"] == ["model", "mode", "sparsity"]
-    optional = {"sparse_start": 0.2, "sparse_end": 1.0, "dense_blocks": "", "skipped": "auto"}
-    optional |= {"regroup": True, "strict": False}
+    optional = {"sparse_start": defaults.SPARSE_START, "sparse_end": 1.0, "dense_blocks": "", "skipped": "auto"}
+    optional |= {"regroup": True, "strict": False, "max_error": 0, "references": defaults.REFERENCES}
     assert node["input_order"]["optional"] == list(optional)
     inputs = {name: spec[1] for group in ("required", "optional") for name, spec in node["input"][group].items()}
     assert {name: inputs[name]["default"] for name in optional} == optional
     assert inputs["mode"]["options"] == ["auto", "dense", "sage2", "sage2++", "int8", "sla"]
     assert inputs["skipped"]["options"] == ["auto", "summarize", "drop"]
-    assert [inputs["sparsity"][key] for key in ("display", "min", "max", "default")] == ["slider", 0, 0.98, 0.8]
+    assert [inputs["sparsity"][key] for key in ("display", "min", "max", "default")] == [
+        "slider",
+        0,
+        0.98,
+        defaults.SPARSITY,
+    ]
 
 
 def test_the_card_and_its_script_are_served(comfyui):
@@ -86,7 +92,9 @@ def test_the_slider_changes_the_result(comfyui, plain):
 
 @pytest.mark.parametrize("shift", [1.0, 8.0])
 def test_the_schedule_follows_a_shift_that_comes_after_the_patch(comfyui, shift):
-    nodes = wan.workflow(wan.Video(256, 256, 9, steps=5), mode="sla", sparse_end=0.8, dense_blocks="-1")
+    nodes = wan.workflow(
+        wan.Video(256, 256, 9, steps=5), mode="sla", sparse_start=0.2, sparse_end=0.8, dense_blocks="-1"
+    )
     nodes[wan.SHIFT]["inputs"]["shift"] = shift
     assert calls_of(wan.sample(comfyui, nodes), f"sla on {BACKEND}") == 3
 
@@ -129,7 +137,16 @@ def test_the_patch_does_not_outlive_its_node(comfyui, plain):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"mode": "sage3"}, {"sparsity": 1.5}, {"sparsity": float("nan")}, {"dense_blocks": "first"}], ids=str
+    "bad",
+    [
+        {"mode": "sage3"},
+        {"sparsity": 1.5},
+        {"sparsity": float("nan")},
+        {"dense_blocks": "first"},
+        {"max_error": -1},
+        {"references": "some"},
+    ],
+    ids=str,
 )
 def test_a_bad_input_is_named(comfyui, bad):
     with pytest.raises(RunError, match=next(iter(bad))):

@@ -43,6 +43,19 @@ def test_its_errors_are_those_of_the_patch_itself(comfyui):
     assert (0xD5, 0x5E, 0x00) in [colour for _, colour in picture.getcolors(100_000)]
 
 
+def test_sla_is_measured_with_each_steps_own_share(comfyui):
+    video = wan.Video(256, 256, 17, steps=3)
+    _, rows = compare(comfyui, wan.workflow(video))
+    assert (rows["sla 0.5"]["kernels"], rows["sla 0.5"]["reasons"]) == (
+        [f"sage2 on {BACKEND}", f"sla on {BACKEND}"],
+        [],
+    )
+    (row,) = [
+        row for row in wan.sample(comfyui, wan.workflow(video, mode="sla", sparsity=0.8)).ran if not row["reason"]
+    ]
+    assert rows["sla 0.8"]["error"] == pytest.approx(row["measured_error"], rel=0.25)
+
+
 def test_it_measures_a_spread_of_steps_and_samples_as_dense(comfyui):
     video = wan.Video(128, 128, 17, steps=6)
     dense = wan.sample(comfyui, wan.workflow(video, mode="dense")).latent

@@ -14,9 +14,9 @@ from tools.comfyui.server import ComfyUI
 
 USE_THE_LIBRARY = """
 import sys, torch, attention_patch
-from attention_patch.kernels.backends.cuda import config
+from attention_patch.kernels.backends.cuda import config, variants
 from attention_patch.kernels.backends.cuda.jit import programs
-assert programs.cubin(next(config.all_variants(90, "wgmma", config.PV.FP8)))
+assert programs.cubin(next(variants.all_variants(90, "wgmma", config.PV.FP8)))
 attention_patch.attention(*torch.randn(3, 1, 2, 50, 64), mode="sage2", strict=True)
 print(attention_patch.__file__, attention_patch.last_run().kernel, "comfy" in sys.modules)
 """

@@ -220,7 +220,12 @@ def test_without_a_patch_the_loader_warns(comfyui):
 @pytest.mark.parametrize(
     ("name", "strength", "patch", "unmet"),
     [
-        ("turbo_4step_sla_bf16.safetensors", 1, {}, "set skipped drop, regroup off, sparse_start 0."),
+        (
+            "turbo_4step_sla_bf16.safetensors",
+            1,
+            {"sparse_start": 0.2},
+            "set skipped drop, regroup off, sparse_start 0.",
+        ),
         ("turbo_4step_sla_bf16.safetensors", 1, {"skipped": "drop", "regroup": False, "sparse_start": 0}, None),
         ("turbo_4step_sla_bf16.safetensors", 0, {}, None),
         ("island.safetensors", 1, {}, None),

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from host import BACKEND, status, witness
+from host import BACKEND, insert, status, witness
 from support import MAX_ERROR
 
 from attention_patch.kernels.testing import fp64
+from attention_patch.nodes.sampling import budget
 from tools.comfyui import wan
 
 pytestmark = pytest.mark.xdist_group("tiny models")
@@ -14,19 +15,22 @@ FAMILIES = [*WITH_REFERENCES, "mochi", "cogvideox"]
 BLOCKS = 3
 
 
-def one_step(comfyui, family, seed=0, text=19, referring=False, subclass=False, **patch):
+def one_step(comfyui, family, *arguments, **options):
+    return witness(comfyui, tiny_workflow(family, *arguments, **options))
+
+
+def tiny_workflow(family, seed=0, text=19, referring=False, subclass=False, **patch):
     model = {"family": family, "seed": seed, "text": text, "referring": referring, "subclass": subclass}
     patch = {"mode": "sla", "sparsity": 0.7, "skipped": "drop", "regroup": False, "sparse_start": 0} | patch
     sampler = {"add_noise": "enable", "noise_seed": 0, "steps": 2, "start_at_step": 1, "end_at_step": 2, "cfg": 1}
     sampler |= {"sampler_name": "euler", "scheduler": "simple", "return_with_leftover_noise": "disable"}
     sampler |= {"model": [wan.PATCH, 0], "positive": ["tiny", 1], "negative": ["tiny", 1], "latent_image": ["tiny", 2]}
-    nodes = {
+    return {
         "tiny": {"class_type": "TinyModel", "inputs": model},
         wan.PATCH: {"class_type": "AttentionPatch", "inputs": {"model": ["tiny", 0], **patch}},
         "sampler": {"class_type": "KSamplerAdvanced", "inputs": sampler},
         "finish": {"class_type": "Finish", "inputs": {"samples": ["sampler", 0]}},
     }
-    return witness(comfyui, nodes)
 
 
 def is_dense(call):
@@ -63,6 +67,34 @@ def test_blocks_are_numbered_through_the_model(comfyui, family, dense_blocks, de
     calls = one_step(comfyui, family, dense_blocks=dense_blocks, sparsity=0.9)
     joint = [call for call in calls if 700 < call.q.shape[2] == call.k.shape[2] != 800]
     assert list(map(is_dense, joint)) == dense
+
+
+@pytest.mark.parametrize("family", ["h3", "wan", "ltx", "mochi", "cogvideox"])
+@pytest.mark.parametrize(("dense_blocks", "dense_calls"), [("0-2", 12), ("-1", 4)])
+def test_blocks_are_not_counted_by_calls(comfyui, family, dense_blocks, dense_calls):
+    nodes = tiny_workflow(family, dense_blocks=dense_blocks)
+    comfyui.run(insert(nodes, wan.PATCH, "OtherAttention", manner="four chunks"))
+    calls = {row["reason"]: row["calls"] for row in status(comfyui, "nodes")}
+    assert (calls["listed in dense_blocks"], calls.get(None, 0)) == (dense_calls, 4 * BLOCKS - dense_calls)
+
+
+@pytest.mark.parametrize("family", WITH_REFERENCES)
+def test_sparse_references_leave_only_text_and_audio_exact(comfyui, family):
+    calls = one_step(comfyui, family, referring=True, references="sparse", skipped="auto", regroup=True)
+    q, k, v, out, mask = next(call for call in calls if 700 < call.q.shape[2] == call.k.shape[2] != 800)
+    exact = fp64.attention(q, k, v, bias=mask)
+    text = {"wan": 0, "ltx": 0, "ltx-2": 0}.get(family, 19)
+    # H3's audio lies between its keyframe and its video.
+    audio = range(text + 255, text + 255 + 140) if family == "h3" else ()
+    # HunyuanVideo's last two text tokens are padding.
+    if kept := [*range(text - 2), *audio]:
+        assert fp64.error(out[:, :, kept], exact[:, :, kept]) <= MAX_ERROR
+    tokens = q.shape[2]
+    routed = (tokens - text - len(audio)) // 256 * 256 if text else tokens
+    (row,) = [row for row in status(comfyui, "nodes") if "exact_share" in row]
+    share = 1 - (1 - row["exact_share"]) / (routed / tokens) ** 2
+    # This is the second step of two, and a block takes at least 128 keys.
+    assert share == pytest.approx(max(budget.exact_share(0.3, 0.5, 1), 128 / routed), abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,7 @@ def test_an_omitted_input_keeps_its_value(comfyui):
     defaults = {"sparse_start": 0.2, "sparse_end": 1.0, "skipped": "auto", "regroup": True, "strict": False}
     (facts,) = comfyui.run(reporting())["report"]["attention_report"]
     assert facts["settings"].items() >= (defaults | {"dense_blocks": []}).items()
+    assert (facts["settings"]["max_error"], facts["settings"]["references"]) == (0, "exact")
     omitted, given = (wan.sample(comfyui, nodes) for nodes in (reporting(), reporting(**defaults, dense_blocks="")))
     assert omitted.ran == given.ran and omitted.latent.equal(given.latent)
     assert comfyui.run(comparing())[wan.SAMPLER]["attention_comparison"][0]["max_error"] == 0.05

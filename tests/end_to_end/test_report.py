@@ -48,7 +48,7 @@ def calls(facts):
 
 
 def test_the_report_in_the_history(comfyui):
-    nodes = reporting(workflow(mode="sla", sparsity=0.6, dense_blocks="-1"))
+    nodes = reporting(workflow(mode="sla", sparsity=0.6, sparse_start=0.2, dense_blocks="-1"))
     nodes["save"]["inputs"]["samples"] = [f"report on {wan.SAMPLER}", 0]
     shown = comfyui.run(nodes)[f"report on {wan.SAMPLER}"]
     (facts,) = shown["attention_report"]
@@ -62,9 +62,12 @@ def test_the_report_in_the_history(comfyui):
         ("sage2", 1, "listed in dense_blocks"),
     ]
     assert all(row["seconds"] > 0 for row in facts["kernels"]) and facts["sampling_seconds"] > 0
-    # Two of six blocks are kept, which is not quite what the slider says.
-    assert facts["sparsity_reached"] == pytest.approx(2 / 3, abs=1e-3)
-    assert shown["text"] == ["\n".join(facts["lines"])] and "sparsity 0.667" in shown["text"][0]
+    assert facts["sparsity_reached"] == pytest.approx(0.6, abs=1e-3)
+    error = facts["measured_error"]
+    assert error > 0 and [row["measured_error"] for row in facts["kernels"]] == [None, None, error, None]
+    words = f"sparsity 0.600, measured error {error:.3f}"
+    assert shown["text"] == ["\n".join(facts["lines"])] and words in shown["text"][0]
+    assert words in comfyui.log.read_text(errors="replace")
     assert status(comfyui, "reports")["report"] == facts
 
 

@@ -7,6 +7,7 @@ import pytest
 from host import WORKFLOWS, api_form, ui_form
 
 from attention_patch.cli.install import FOLDER_NAME
+from tools.comfyui import templates
 
 pytestmark = pytest.mark.xdist_group("workflows")
 every_workflow = pytest.mark.parametrize("name", WORKFLOWS)
@@ -43,6 +44,12 @@ def test_both_forms_are_the_same_and_fit_this_comfyui(known, name):
         # The front end adds a seed's control as a widget of its own.
         widgets = [value for value in node["widgets_values"] if value != "fixed"]
         assert widgets == [given[name] for name in declared if name in given and name not in links]
+
+
+@every_workflow
+def test_its_patches_have_the_defaults_of_a_new_node(name):
+    patches = [node["inputs"] for node in api_form(name).values() if node["class_type"] == "AttentionPatch"]
+    assert patches == list(map(templates.patch_inputs, patches)), "run python -m tools.comfyui.templates"
 
 
 @every_workflow

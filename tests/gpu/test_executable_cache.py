@@ -8,7 +8,7 @@ from support import CARD, GPU_KERNELS, MAX_ERROR, normal, poison_free_memory
 
 from attention_patch import attention, last_run
 from attention_patch.kernels import dispatch
-from attention_patch.kernels.backends.cuda import head_groups, prepare
+from attention_patch.kernels.backends.cuda import head_groups, scratch
 from attention_patch.kernels.call import validate
 from attention_patch.kernels.testing import fp64
 
@@ -45,7 +45,8 @@ def test_a_repeated_call_gives_what_a_first_does(monkeypatch, options, layout, s
     poison_free_memory()
     out = attention(*second, layout=layout, **options)
     assert torch.equal(out, expected) and out.stride() == expected.stride()
-    assert (last_run(), last_run().exact_share) == (run, run.exact_share) and gone() is None
+    assert (last_run(), last_run().exact_share, last_run().error) == (run, run.exact_share, run.error)
+    assert gone() is None
 
 
 def test_what_changes_between_calls_is_seen(monkeypatch):
@@ -84,7 +85,7 @@ def test_a_repeated_call_that_runs_out_of_memory_falls_back_only_for_that_call(m
     inputs = normal(1, 8, 16384, 16384, 64, device="cuda")
     out = attention(*inputs, mode="sla")
     with monkeypatch.context() as patch:
-        patch.setattr(prepare.Preparation, "run", fail)
+        patch.setattr(scratch.Scratch, "allocate", fail)
         assert attention(*inputs, mode="sla").isfinite().all() and "out of memory" in last_run().reason
     assert torch.equal(attention(*inputs, mode="sla"), out) and last_run().mode == "sla"
 
@@ -103,11 +104,37 @@ def test_a_few_heads_at_a_time(monkeypatch, kernel, key_heads, kind, head_dim):
     assert all(map(torch.equal, kernel(*inputs, return_lse=True, **options), whole))
 
 
-@pytest.mark.parametrize("mode", ["sage2", "sage2++", "int8", "sla"])
+@pytest.mark.parametrize("kernel", [kernel.param() for kernel in GPU_KERNELS if kernel.backend in CUDA_BACKENDS])
+@pytest.mark.parametrize("max_error", [None, 0.2])
+def test_a_few_heads_at_a_time_measure_and_reuse_as_the_whole_does(monkeypatch, kernel, max_error):
+    q, k, v = kernel.normal(2, 6, 700, 700, 64, key_heads=3)
+    q[:, 1::2] /= 20
+    whole = kernel.regrouped(q, k, v, max_error=max_error).result
+    monkeypatch.setattr(head_groups, "LARGE_BYTES", 0)
+    spec, inputs = validate.validate(q, k, v, validate.Options("sla", strict=True, max_error=max_error))
+    for order in (None, whole.order):
+        with kernel.alone():
+            result = dispatch.run(spec, inputs._replace(order=order))
+        assert result.run == whole.run
+        assert torch.equal(result.out, whole.out) and torch.equal(result.order, whole.order)
+        torch.testing.assert_close(result.measurement.heads, whole.measurement.heads, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "share"),
+    [
+        *(({"mode": mode}, 0.3) for mode in ("sage2", "sage2++", "int8")),
+        ({"mode": "sla", "regroup": False}, 0.3),
+        ({"mode": "sla"}, 0.35),
+        ({"mode": "sla", "max_error": 0.1}, 0.35),
+    ],
+    ids=str,
+)
 @pytest.mark.hopper
 @pytest.mark.xdist_group("one at a time")
-def test_memory_at_720p(mode):
+def test_memory_at_720p(options, share):
     q, k, v = (torch.randn(1, 75600, 40, 128, device="cuda", dtype=torch.bfloat16) for _ in range(3))
     torch.cuda.reset_peak_memory_stats()
-    out = attention(q, k, v, layout="NHD", mode=mode, strict=True)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 0.3 * out.nbytes
+    out = attention(q, k, v, layout="NHD", strict=True, **options)
+    assert (last_run().mode, last_run().backend) == (options["mode"], "wgmma")
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= share * out.nbytes

@@ -7,15 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from sparse_inputs import smooth
 from support import GPU_KERNELS, MAX_ERROR, MAX_SUMMARY_ERROR, Kernel, normal
 
 from attention_patch import KernelError, attention, last_run
 from attention_patch.kernels.backends.cuda.jit import driver, nvrtc, programs
+from attention_patch.kernels.call.blocks import MAX_SPARSE_TILES
 from attention_patch.kernels.cards import PV
-from attention_patch.kernels.testing import fp64
+from attention_patch.kernels.testing import fp64, fp64_units
 from tools.checkout import ROOT
 
 pytestmark = pytest.mark.gpu
+CARD_UNIT_KERNELS = [kernel.param() for kernel in GPU_KERNELS if kernel.gathers_units]
 every_kind = pytest.mark.parametrize("skipped", [None, "drop", "summarize"])
 
 
@@ -69,6 +72,41 @@ def test_more_key_tiles_than_eight_routes_fit(kernel):
     assert fp64.error(out[:, :, 896:], fp64.sparse_attention(q[:, :, 896:], k, v, 0.98, "drop")) <= kernel.max_error
 
 
+def assert_right_on_units(kernel, inputs, blocks, **options):
+    result, choices = kernel.regrouped(*inputs, **options)
+    exact, _ = fp64_units.attention(*inputs, choices, blocks=blocks)
+    positions = torch.cat([choices.query_order[..., 128 * block : 128 * (block + 1)] for block in blocks], 2)
+    assert fp64.error(fp64.rows_in_order(result.out, positions), exact) <= kernel.max_unit_error
+    return result.out
+
+
+@pytest.mark.parametrize("kernel", CARD_UNIT_KERNELS)
+def test_units_with_many_query_blocks_on_each_multiprocessor(kernel):
+    inputs = kernel.normal(2, kernel.size(6, 1), 4680, 4680, 128)
+    out = assert_right_on_units(kernel, inputs, [0, 17, 36], sparsity=0.9)
+    for _ in range(kernel.size(10, 1)):
+        assert torch.equal(out, kernel.regrouped(*inputs, sparsity=0.9).result.out)
+
+
+@pytest.mark.parametrize("kernel", CARD_UNIT_KERNELS)
+def test_units_of_the_longest_sequence(kernel):
+    keys = kernel.size(MAX_SPARSE_TILES * 128, 70_000)
+    # Tokens on a line. The mean of so many random values would be lost in their rounding.
+    places = torch.rand(1, 1, keys, 1, device=kernel.device) * 2 - 1
+    direction, phases = torch.randn(2, 64).to(places)
+    line = places[:, :, :200] * direction, places * direction / 4, (3 * places + 2 * phases).sin()
+    assert_right_on_units(kernel, kernel.place(x + torch.randn_like(x) / 4 for x in line), [0, 1], sparsity=0.98)
+
+
+@pytest.mark.parametrize("kernel", CARD_UNIT_KERNELS)
+@pytest.mark.usefixtures("large_card")
+@pytest.mark.xdist_group("one at a time")
+def test_units_in_views_whose_offsets_pass_32_bits(kernel):
+    fused = torch.empty(1, 2100, 1 << 21, dtype=torch.bfloat16, device="cuda")
+    inputs = fused[..., -768:].normal_().unflatten(2, (3, 2, 128)).permute(2, 0, 3, 1, 4)
+    assert_right_on_units(kernel, inputs, range(17))
+
+
 @every_kind
 @pytest.mark.usefixtures("large_card")
 @pytest.mark.xdist_group("one at a time")
@@ -119,6 +157,47 @@ def test_a_captured_graph_follows_its_inputs(kernel, skipped):
     graph.replay()
     assert torch.equal(out, run(kernel, inputs, skipped))
     assert_right(kernel, out, inputs, skipped)
+
+
+SLA_SETTINGS = [{}, {"max_error": 0.1}, {"keep": [(0, 19)]}, {"skipped": "drop"}]
+
+
+def default_sla(kernel, settings):
+    """Its inputs, and a call that also fails on a fallback."""
+    if "max_error" in settings and not kernel.gathers_units:
+        pytest.skip("this kernel has no max_error")
+    inputs = kernel.normal(1, 2, 1300, 1300, 128)
+    mask = torch.arange(1300, device=kernel.device) < 1200 if "keep" in settings else None
+    return inputs, lambda: kernel.call(attention, *inputs, mode="sla", mask=mask, **settings)
+
+
+@pytest.mark.parametrize("settings", SLA_SETTINGS, ids=str)
+def test_regrouping_and_measuring_never_wait_for_the_device(kernel, settings):
+    _, call = default_sla(kernel, settings)
+    expected = call()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = call()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(out, expected)
+    assert (last_run().error is not None) == (kernel.gathers_units and "skipped" not in settings)
+
+
+@pytest.mark.parametrize("settings", SLA_SETTINGS, ids=str)
+def test_a_captured_graph_regroups_and_measures_its_new_inputs(kernel, settings):
+    inputs, call = default_sla(kernel, settings)
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = call()
+    captured = last_run()
+    # With max_error the first replay ends on the dense kernel, and the second must not.
+    graph.replay()
+    for x, easy in zip(inputs, smooth(2, 1300, 128), strict=True):
+        x.copy_(easy)
+    graph.replay()
+    assert torch.equal(out, call())
+    assert (captured.error, captured.exact_share) == (last_run().error, last_run().exact_share)
 
 
 def test_masks_can_be_captured(kernel):

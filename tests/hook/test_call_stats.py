@@ -65,13 +65,13 @@ def card(monkeypatch, clock):
 
 @pytest.mark.parametrize("blocks", [7, 28, 30, 42, 48])
 def test_every_block_is_timed_about_as_often(stats, blocks):
-    steps, timed = 1400, Counter()
+    steps, timed = 10_000, Counter()
     for index in range(blocks * steps):
         _, watch = ticket = stats.start("self", CPU)
         stats.count(ticket, ROW)
         timed[index % blocks] += watch is not None
     # Over four standard deviations.
-    assert all(count == pytest.approx(steps / 7, rel=0.3) for count in timed.values())
+    assert all(count == pytest.approx(steps * call_stats.LATE_TIMED_SHARE, rel=0.3) for count in timed.values())
 
 
 def test_kinds_that_share_a_row_are_scaled_apart(stats, call):

@@ -254,7 +254,7 @@ def test_containers_are_still_whole_when_there_is_no_scratch_space(monkeypatch):
 
     inputs = normal(1, 8, 16384, 16384, 128, device="cuda")
     attention(*inputs, mode="sage2", strict=True)
-    monkeypatch.setattr("attention_patch.kernels.backends.cuda.prepare.Preparation.run", fail)
+    monkeypatch.setattr("attention_patch.kernels.backends.cuda.tiles.TileLauncher.pack", fail)
     monkeypatch.setattr(override_module, "_host_attention", host := mock.Mock())
     (override := hook()).container_function(*map(Container, inputs), 8, skip_reshape=True)
     assert host.call_args.args[1] is inputs[1] and "out of memory" in only_entry(override)[1]

@@ -13,9 +13,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from attention_patch.kernels import dispatch
-from attention_patch.kernels.backends.cuda import backend, head_groups, linear
+from attention_patch.kernels.backends.cuda import backend, head_groups, linear, tiles
 from attention_patch.kernels.backends.cuda.jit import driver, programs
-from attention_patch.kernels.backends.cuda.params import KvSumsParams, Params, RegroupParams, View
+from attention_patch.kernels.backends.cuda.params import (
+    KvSumsParams,
+    MergeParams,
+    Params,
+    RegroupParams,
+    SparseParams,
+    View,
+)
+from attention_patch.kernels.backends.cuda.sparse import launcher, sizes
 from attention_patch.kernels.call.blocks import ceil_div
 from attention_patch.kernels.cards import Card
 from attention_patch.kernels.planner import machine
@@ -23,6 +31,7 @@ from attention_patch.kernels.planner import machine
 CARD = Card("Recorded", 90, 12)
 """So few multiprocessors that a small call has more work than they take at once."""
 STREAM = 77
+SAMPLE_PASS = 0
 
 
 class Launch(NamedTuple):
@@ -40,6 +49,7 @@ class RecordingDriver(TorchFunctionMode):
     def __init__(self, monkeypatch):
         super().__init__()
         self.launches = []
+        self.peak_bytes = 0
         self._storages = []
         self._is_on_device = False
         monkeypatch.setattr(programs, "module", self._module)
@@ -47,7 +57,7 @@ class RecordingDriver(TorchFunctionMode):
         monkeypatch.setattr(driver, "current_stream", lambda _: STREAM)
         monkeypatch.setattr(machine, "nvrtc_version", lambda: (13, 0))
         monkeypatch.setattr(machine, "triton_version", lambda: None)
-        for module in (backend, head_groups, linear, machine, dispatch):
+        for module in (backend, head_groups, launcher, linear, sizes, tiles, machine, dispatch):
             monkeypatch.setattr(module, "card_of", lambda _: CARD)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -65,6 +75,9 @@ class RecordingDriver(TorchFunctionMode):
     def programs(self):
         return {(launch.config, launch.kernel) for launch in self.launches}
 
+    def of(self, *kernels):
+        return [launch for launch in self.launches if launch.kernel in kernels]
+
     @contextlib.contextmanager
     def _on_device(self, _index):
         before, self._is_on_device = self._is_on_device, True
@@ -80,14 +93,15 @@ class RecordingDriver(TorchFunctionMode):
     def record(self, launch, stream):
         assert self._is_on_device and stream == STREAM
         assert launch.ctas > 0 and launch.smem_bytes <= launch.config.kernels[launch.kernel]
-        live = [(start, start + size) for ref, start, size in self._storages if not ref.expired()]
+        live = {(start, start + size) for ref, start, size in self._storages if not ref.expired()}
+        self.peak_bytes = max(self.peak_bytes, sum(stop - start for start, stop in live))
         spans = _spans(launch)
         for name, (start, stop) in spans.items():
             assert any(low <= start < stop <= high for low, high in live), f"{launch.kernel}: {name} is in no tensor"
         # This also shows a tensor that was freed early, and whose memory another has taken.
         for (first, a), (second, b) in itertools.combinations(spans.items(), 2):
             is_apart = a[1] <= b[0] or b[1] <= a[0]
-            assert is_apart or _may_share(launch.params, first, second), f"{launch.kernel}: {first} overlaps {second}"
+            assert is_apart or _may_share(first, second), f"{launch.kernel}: {first} overlaps {second}"
         self.launches.append(launch)
 
 
@@ -111,42 +125,48 @@ def pointers(struct, prefix=""):
                 found[prefix + name] = value
         elif isinstance(value, ctypes.Structure):
             found |= pointers(value, f"{prefix}{name}.")
-        elif name == "operands":
-            found |= pointers(value[0], "queries.") | pointers(value[1], "keys.")
     return found
 
 
 def _spans(launch):
     """The addresses that the kernel may reach through each pointer."""
-    sizes_of = {Params: _attention_sizes, RegroupParams: _regroup_sizes, KvSumsParams: _kv_sums_sizes}
-    sizes = sizes_of[type(launch.params)](launch.params, launch)
+    sizes = SIZES[type(launch.params)](launch.params, launch)
     spans = {}
     for name, pointer in pointers(launch.params).items():
-        # They may be gone by then: the attention kernel reads only the packed tiles.
-        if launch.kernel == "attention_fwd" and name in ("k", "v"):
+        field = name.removeprefix("base.")
+        if field in _spent(launch):
             continue
         if isinstance(pointer, View):
-            *counts, row_bytes = sizes[name]
+            *counts, row_bytes = sizes[field]
             strides = pointer.batch_bytes, pointer.head_bytes, pointer.token_bytes
             size = row_bytes + sum((count - 1) * stride for count, stride in zip(counts, strides, strict=True))
-            spans[name] = pointer.data, pointer.data + size
-            if name in ("q", "k", "v", "out", "queries.x", "keys.x"):
+            spans[field] = pointer.data, pointer.data + size
+            if field in ("q", "k", "v", "out"):
                 assert not any(x % 16 for x in (pointer.data, *strides)), f"{name} has rows that are not aligned"
         else:
-            spans[name] = pointer, pointer + sizes[name]
+            spans[field] = pointer, pointer + sizes[field]
     return spans
 
 
-def _may_share(params, first, second):
-    if isinstance(params, RegroupParams):
-        return params.shared_order and (first.removeprefix("queries.") == second.removeprefix("keys."))
+def _spent(launch):
+    """What the kernel does not read, and may be gone by then."""
+    if launch.kernel == "attention_fwd":
+        return {"k", "v"} | ({"key_order"} if launch.params.skipped_heads.data else set())
+    if launch.kernel in ("sparse_fwd", "select_units", "measure_error") and launch.params.phase != SAMPLE_PASS:
+        return {"k", "v", "samples", "partial_rows"}
+    return {"partial_rows"} if launch.kernel in ("choose_scales", "pack_nodes", "rank_units") else set()
+
+
+def _may_share(first, second):
+    shared_by_self_attention = first.removeprefix("queries.") == second.removeprefix("keys.")
     interleaved_inputs = {first, second} <= {"q", "k", "v"}
-    return interleaved_inputs or (first, second) in (("tile_stats", "tiles"), ("query_order", "key_order"))
+    reused = (first, second) in (("tile_stats", "tiles"), ("query_order", "key_order"))
+    return shared_by_self_attention or interleaved_inputs or reused
 
 
 def _attention_sizes(params, launch):
     """Bytes for an address; and for a view, its batch, heads, rows and the bytes of a row."""
-    config = launch.config.tiles if launch.kernel == "attention_fwd" else launch.config
+    config = getattr(launch.config, "tiles", launch.config)
     batch, head_dim, row_bytes = params.queries.count, config.head_dim, 16 * params.row_chunks
     queries, keys = (batch, params.heads, params.queries.tokens), (batch, params.key_heads, params.keys.tokens)
     key_tiles = ceil_div(params.keys.tokens, config.block_n)
@@ -158,17 +178,18 @@ def _attention_sizes(params, launch):
     tiles = params.key_heads * slots
     mask_rows = ceil_div(params.queries.tokens, params.mask_block_m or 1)
     mask_columns = ceil_div(params.keys.tokens, params.mask_block_n or 1)
-    query_blocks = batch * params.heads * ceil_div(params.queries.tokens, params.query_block_size)
+    query_blocks = batch * params.heads * ceil_div(params.queries.tokens, params.query_block_size or 128)
     list_words = 1 + params.kept_tiles + params.summary_tiles * (1 + config.block_n // 32)
     assert params.block_list_words == (list_words if params.block_lists else 0)
     return {
         **dict.fromkeys(("q", "out"), (*queries, row_bytes)),
         **dict.fromkeys(("k", "v"), (*keys, row_bytes)),
         **dict.fromkeys(("lse", "query_order"), (*queries, 4)),
-        **dict.fromkeys(("key_bias", "key_order", "key_weights"), (*keys, 4)),
+        **dict.fromkeys(("key_bias", "key_order"), (*keys, 4)),
         **dict.fromkeys(("k_summaries", "v_summaries"), (*summaries, 2 * head_dim)),
         **dict.fromkeys(("queries.cu_seqlens", "keys.cu_seqlens"), 4 * (batch + 1)),
         "summary_bias": (*summaries, 4),
+        "skipped_heads": (batch, params.heads, 1, 4),
         "block_mask": (batch, params.heads, mask_rows, mask_columns),
         "linear.means": (batch, params.key_heads, head_dim, 2 * head_dim),
         "linear.k_sums": (batch, params.key_heads, head_dim, 4),
@@ -181,26 +202,88 @@ def _attention_sizes(params, launch):
     }
 
 
-def _regroup_sizes(params, _launch):
-    keys = params.operands[1]
-    key_heads = params.batches * keys.heads
-    sizes = {
-        **dict.fromkeys(("mean_scores", "key_weights"), 4 * key_heads * keys.tokens),
-        "sketch_scales": 4 * key_heads,
-        "summary_bias": 4 * key_heads * ceil_div(keys.tokens, keys.block_size),
+def _row_bytes(launch):
+    """Of an AttentionRow."""
+    return 4 * getattr(launch.config, "tiles", launch.config).head_dim + 16
+
+
+def _head_sample_bytes(head_dim):
+    projection = 17 * 2 * head_dim + 16
+    return 2 * projection + 17 * 2 * head_dim
+
+
+def _sparse_sizes(params, launch):
+    base, head_dim = params.base, launch.config.tiles.head_dim
+    batch = base.queries.count
+    heads, key_heads = batch * base.heads, batch * base.key_heads
+    blocks, groups = heads * params.routed_blocks, heads * params.routed_blocks * 2
+    assert params.nodes == ceil_div(base.keys.tokens, 256)
+    assert base.tile_slots * 8 >= batch * (17 * params.nodes + ceil_div(params.nodes, 16))
+    assert (params.exact_splits - 1) * params.exact_split_keys < base.keys.tokens
+    assert params.exact_splits * params.exact_split_keys >= base.keys.tokens
+    assert params.sample_splits * params.sample_split_tiles * 128 >= base.keys.tokens
+    # A block takes at most a tile more than its limit, and then pads its list to whole tiles.
+    pinned_units = max(0, ceil_div(base.keys.tokens, 16) - 16 * params.routed_nodes)
+    others = pinned_units + params.routed_nodes + ceil_div(params.routed_nodes, 16)
+    assert params.list_words >= 2 + ceil_div(params.max_block_units + 8 + others, 8) * 8
+    exact_rows = heads * params.num_exact_rows
+    parts = exact_rows * params.exact_splits if launch.kernel == "attend_exact_rows" else groups * params.sample_splits
+    return _attention_sizes(base, launch) | {
+        "queries.order": (batch, base.heads, base.queries.tokens, 4),
+        "queries.visible": (batch, base.heads, 1, 4),
+        "samples": key_heads * _head_sample_bytes(head_dim),
+        "partial_rows": parts * _row_bytes(launch),
+        "exact_rows": exact_rows * _row_bytes(launch),
+        "sample_rows": groups * _row_bytes(launch),
+        "ranges": key_heads * params.exact_splits * (8 * head_dim + 4),
+        "unit_factors": key_heads * params.nodes * 16 * 4,
+        "unit_merits": blocks * params.routed_nodes * 16,
+        "node_merits": blocks * params.routed_nodes,
+        "merit_histograms": heads * 2 * 128 * 4,
+        "lists": blocks * params.list_words * 4,
+        "sample_errors": groups * 8,
+        "states": heads * 16,
+        "work_counters": 4 * (params.launch + 1),
     }
-    for name, operand in zip(("queries", "keys"), params.operands, strict=True):
-        rows = params.batches, operand.heads, operand.tokens
-        tokens = params.batches * operand.heads * operand.tokens
-        sizes[f"{name}.x"] = *rows, 16 * params.row_chunks
-        sizes[f"{name}.bias"] = *rows, 4
-        sizes[f"{name}.sketches"] = 64 * tokens
-        sizes[f"{name}.orders"] = 2 * 4 * tokens
-        sizes[f"{name}.bins"] = 2 * tokens
-    return sizes
+
+
+def _merge_sizes(params, launch):
+    merged = params.rows * _row_bytes(launch)
+    return {"merged_rows": merged, "partial_rows": merged * params.splits}
+
+
+def _regroup_sizes(params, launch):
+    queries = params.batches, params.heads, params.queries.count
+    keys = params.batches, params.key_heads, params.keys.count
+    _, heads, count = ordered = keys if params.sorts_keys else queries
+    tokens = params.batches * heads * count
+    return {
+        "q": (*queries, 16 * params.row_chunks),
+        **dict.fromkeys(("k", "v"), (*keys, 16 * params.row_chunks)),
+        "queries.order": (*queries, 4),
+        "keys.order": (*keys, 4),
+        "queries.visible": (*queries[:2], 1, 4),
+        "keys.visible": (*keys[:2], 1, 4),
+        "order": (*ordered, 4),
+        "samples": params.batches * params.key_heads * _head_sample_bytes(launch.config.head_dim),
+        "rows": params.batches * params.heads * params.num_rows * _row_bytes(launch),
+        "sketches": 64 * tokens,
+        "orders": 2 * 4 * tokens,
+        "bins": tokens,
+        "histograms": params.batches * heads * ceil_div(count, 1024) * 256 * 4,
+    }
 
 
 def _kv_sums_sizes(params, launch):
     ctas, config = launch.ctas, launch.config
     rows = ctas // (params.heads * params.splits), params.heads, params.tokens, 16 * params.row_chunks
     return {"k": rows, "v": rows, "kv_sums": 4 * ctas * config.head_dim**2, "k_sums": 4 * ctas * config.head_dim}
+
+
+SIZES = {
+    Params: _attention_sizes,
+    SparseParams: _sparse_sizes,
+    MergeParams: _merge_sizes,
+    RegroupParams: _regroup_sizes,
+    KvSumsParams: _kv_sums_sizes,
+}

@@ -30,6 +30,7 @@ BAD = [
     ("layout", "BHSD"),
     ("skipped", "auto"),
     *(("sparsity", value) for value in (-0.1, 1, 1.5, 90, float("nan"), float("inf"), "0.9", None, True)),
+    *(("max_error", value) for value in (-0.1, float("nan"), float("inf"), "0.1", True, [0.1], torch.tensor(0.1))),
     ("scale", float("nan")),
     ("mask", zeros(5, 8)),
     ("mask", zeros(1, 1, 1, 5, 7)),

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from attention_patch.kernels.backends.cuda import config
+from attention_patch.kernels.backends.cuda import variants
 from attention_patch.kernels.backends.cuda.jit import cache, nvrtc, programs
 from attention_patch.kernels.cards import PV
 
@@ -26,7 +26,7 @@ def folder(tmp_path, monkeypatch):
 def test_the_cache_follows_the_variant_and_the_source(folder, monkeypatch):
     compiled = []
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: compiled.append(1) or (bytes(len(compiled)), ""))
-    first, second = list(config.all_variants(90, "wgmma", PV.FP8))[:2]
+    first, second = list(variants.all_variants(90, "wgmma", PV.FP8))[:2]
     assert [len(programs.cubin(variant)) for variant in (first, second, first, second)] == [1, 2, 1, 2]
     edited = programs.sources() | {"ptx/common.cuh": b"// edited"}
     monkeypatch.setattr(programs, "sources", lambda: edited)

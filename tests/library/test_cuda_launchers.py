@@ -1,11 +1,13 @@
 """What the CUDA back ends launch, and with which arguments. The recording driver checks every pointer."""
 
 import gc
+import itertools
 import types
 import weakref
 from typing import NamedTuple
 
 import pytest
+import recording_driver
 import torch
 from recording_driver import RecordingDriver, pointers
 
@@ -14,9 +16,12 @@ from attention_patch.cli import doctor
 from attention_patch.kernels import dispatch, selftest
 from attention_patch.kernels.backends.cuda import head_groups
 from attention_patch.kernels.backends.cuda.config import RegroupConfig
+from attention_patch.kernels.backends.cuda.sparse.config import PACK_THREADS, RANK_THREADS
+from attention_patch.kernels.backends.cuda.sparse.launcher import Pass
+from attention_patch.kernels.backends.cuda.variants import all_variants
 from attention_patch.kernels.call.linear_branch import LinearBranch
 from attention_patch.kernels.call.validate import Options, validate, validate_trained, validate_varlen
-from attention_patch.kernels.cards import PV
+from attention_patch.kernels.cards import PV, Card
 
 CPU = torch.device("cpu")
 SAGE2 = Options("sage2")
@@ -81,10 +86,13 @@ CALLS = {
     "block_mask": Call(Options("sage2", block_size=(128, 64)), block_mask=(4, 4, 1)),
     "top-k": Call(TOP_K),
     "summaries": Call(sla(regroup=False, keep=((0, 19),))),
-    "shared order": Call(sla(), (2, 2, 2, 1000, 1000), mask=(1000,)),
+    "shared order": Call(sla(skipped="drop"), (2, 2, 2, 1000, 1000), mask=(1000,)),
     "separate orders": Call(sla(skipped="drop", block_size=(64, 64))),
-    "long runs": Call(sla(), (1, 1, 1, 5000, 5000)),
-    "long runs in separate orders": Call(sla(), (1, 2, 1, 300, 2100)),
+    "units": Call(sla(), (1, 1, 1, 5000, 5000)),
+    "masked units": Call(sla(keep=((0, 19),), return_lse=True), (2, 4, 2, 1000, 1000), mask=(1000,)),
+    "units in separate orders": Call(sla(), (1, 2, 1, 300, 2100), head_dim=44, dtype=torch.float32),
+    "max_error": Call(sla(max_error=0.1), (1, 2, 2, 1000, 1000)),
+    "max_error with a trial": Call(sla(max_error=0.1), (1, 1, 1, 12288, 1000)),
     "trained": Call(TOP_K, is_trained=True),
     "padded head_dim": Call(head_dim=76),
     "padded and trained": Call(TOP_K, head_dim=44, dtype=torch.float16, is_trained=True),
@@ -99,8 +107,24 @@ def packing(tiles, channels, *selection, threads=256):
     return [*measure, *selection, ("quantise_kv", 2 * tiles, threads), ("compute_v_offsets", by_channel, threads)]
 
 
-def splits(kernel, threads, *ctas):
-    return [(kernel, count, threads) for count in ctas]
+def sorting(sketches, segments, long_levels=0):
+    long_runs = [("bin_long_runs", segments, 256), ("partition_long_runs", segments, 256)]
+    return [("sketch_tokens", sketches, 256), *long_runs * long_levels, ("sort_segments", segments, 256)]
+
+
+def measuring(key_heads, exact_rows, splits):
+    """What precedes the sort where units are gathered. `exact_rows` are those of all heads."""
+    exact = [("attend_exact_rows", exact_rows // 64 * splits, 128), ("merge_splits", exact_rows // 4, 128)]
+    return [("fit_probes", key_heads, 128), *exact, ("choose_scales", key_heads, 64)]
+
+
+def ranking(nodes, sample_tiles, sample_rows, ctas):
+    samples = [("sparse_fwd", sample_tiles, 384), ("merge_splits", sample_rows // 4, 128)]
+    return [("pack_nodes", nodes, PACK_THREADS), *samples, ("rank_units", ctas, RANK_THREADS)]
+
+
+def sparse_pass(heads, selecting_ctas):
+    return [("select_units", selecting_ctas, 256), ("sparse_fwd", 12, 384), ("measure_error", heads, 1024)]
 
 
 # On wgmma. Even work gets a persistent CTA on each of the 12 multiprocessors, and uneven work a CTA for each block.
@@ -117,36 +141,45 @@ GRIDS = {
         ("attention_fwd", 32, 384),
     ],
     "shared order": [
-        ("sketch_shared", 8, 256),
-        *splits("split_short_runs", 128, 4, 8, 16),
-        ("fit_summaries", 8, 128),
-        *packing(36, 256, ("select_topk_blocks", 4, 256)),
-        ("quantise_summaries", 8, 256),
+        ("fit_probes", 4, 128),
+        *sorting(8, 4),
+        *packing(32, 256, ("select_topk_blocks", 4, 256)),
         ("attention_fwd", 12, 384),
     ],
     "separate orders": [
-        ("sketch_separate", 12, 256),
-        *splits("split_short_runs", 128, 12, 24, 48, 96),
+        ("fit_probes", 4, 128),
+        *sorting(8, 4),
+        *sorting(8, 8),
         *packing(64, 256, ("select_topk_blocks", 8, 256), threads=128),
         ("attention_fwd", 24, 256),
     ],
-    "long runs": [
-        ("sketch_shared", 10, 256),
-        *splits("split_long_runs", 1024, 1, 2),
-        *splits("split_short_runs", 128, 4, 8, 16, 32),
-        ("fit_summaries", 10, 128),
-        *packing(41, 64, ("select_topk_blocks", 5, 256)),
-        ("quantise_summaries", 2, 256),
-        ("attention_fwd", 12, 384),
+    "units": [*measuring(1, 256, 9), *sorting(10, 5, 3), *ranking(20, 3, 80, 3), *sparse_pass(1, 5)],
+    "masked units": [*measuring(4, 1024, 2), *sorting(8, 4), *ranking(16, 8, 96, 8), *sparse_pass(8, 6)],
+    "units in separate orders": [
+        *measuring(1, 512, 4),
+        *sorting(5, 3, 2),
+        *sorting(2, 2),
+        *ranking(9, 4, 12, 2),
+        ("select_units", 1, 256),
+        ("sparse_fwd", 6, 384),
+        ("measure_error", 2, 1024),
     ],
-    "long runs in separate orders": [
-        ("sketch_separate", 9, 256),
-        *splits("split_long_runs", 1024, 3),
-        *splits("split_short_runs", 128, 6, 12, 24, 48),
-        ("fit_summaries", 5, 128),
-        *packing(18, 64, ("select_topk_blocks", 2, 256)),
-        ("quantise_summaries", 2, 256),
-        ("attention_fwd", 6, 384),
+    "max_error": [
+        *measuring(2, 512, 2),
+        *sorting(4, 2),
+        *ranking(8, 2, 32, 2),
+        *sparse_pass(2, 2) * 3,
+        ("attention_fwd", 12, 512),
+        ("measure_error", 2, 1024),
+    ],
+    "max_error with a trial": [
+        *measuring(1, 256, 2),
+        *sorting(2, 1),
+        *sorting(24, 12, 4),
+        *ranking(4, 2, 192, 6),
+        *sparse_pass(1, 12) * 4,
+        ("attention_fwd", 12, 512),
+        ("measure_error", 1, 1024),
     ],
     "trained": [
         ("linear_kv_sums", 8, 128),
@@ -167,18 +200,19 @@ POINTERS = {
     "block_mask": {"block_mask", "block_lists"},
     "top-k": {"block_lists"},
     "summaries": SUMMARIES,
-    "shared order": SUMMARIES | ORDERS | {"key_weights", "key_bias"},
+    "shared order": ORDERS | {"key_bias"},
     "separate orders": ORDERS,
-    "long runs": SUMMARIES | ORDERS | {"key_weights"},
-    "long runs in separate orders": SUMMARIES | ORDERS | {"key_weights"},
     "trained": LINEAR,
     "padded and trained": LINEAR,
 }
+OF_UNITS = [name for name, grids in GRIDS.items() if grids[-1][0] == "measure_error"]
 every_call = pytest.mark.parametrize("name", CALLS)
+on_whole_tiles = pytest.mark.parametrize("name", [name for name in CALLS if name not in OF_UNITS])
+on_units = pytest.mark.parametrize("name", OF_UNITS)
 
 
 def run(spec, inputs, backend="wgmma"):
-    out, lse, ran = dispatch.run(spec, inputs)
+    out, lse, ran = dispatch.run(spec, inputs)[:3]
     assert (ran.backend, ran.reason) == (backend, None)
     assert (out.shape, out.dtype, lse is not None) == (inputs.q.shape, inputs.q.dtype, spec.return_lse)
     return out, lse
@@ -188,7 +222,7 @@ def executable_of(spec):
     return dispatch.resolve(spec)._executable
 
 
-@every_call
+@on_whole_tiles
 def test_kernels_grids_and_arguments(driver, name):
     spec, inputs = CALLS[name].validated()
     run(spec, inputs)
@@ -198,11 +232,64 @@ def test_kernels_grids_and_arguments(driver, name):
     assert (last.smem_bytes, last.params.tile_bytes) == (last.config.smem_bytes, last.config.tile_bytes)
     assert (last.params.causal, last.params.scale) == (spec.causal, pytest.approx(spec.q.shape[3] ** -0.5))
     assert last.config.tiles.bf16 == (spec.q.dtype != torch.float16)
-    levels = [launch.params.level for launch in driver.launches if launch.kernel.startswith("split")]
-    assert levels == list(range(len(levels)))
 
 
-@every_call
+@on_units
+def test_kernels_grids_and_arguments_on_units(driver, name):
+    spec, inputs = CALLS[name].validated()
+    run(spec, inputs)
+    assert driver.grids == GRIDS[name]
+    launches = driver.of("sparse_fwd")
+    passes = [Pass.SAMPLE, *[Pass.TRIAL] * ("trial" in name), *[Pass.FULL] * (3 if spec.max_error else 1)]
+    assert [(launch.params.launch, launch.params.phase) for launch in launches] == list(enumerate(passes))
+    assert [launch.params.is_last_round for launch in launches[:-1]] == [False] * (len(passes) - 1)
+    last = launches[-1]
+    assert (last.params.is_last_round, last.params.max_error) == (
+        bool(spec.max_error),
+        pytest.approx(spec.max_error or 0),
+    )
+    assert (last.smem_bytes, last.params.base.scale) == (last.config.smem_bytes, pytest.approx(spec.q.shape[3] ** -0.5))
+    optional = {"base.key_bias", "base.lse", "queries.order", "queries.visible"}
+    assert set(pointers(last.params)) & optional == (optional if "masked" in name else set())
+
+
+def test_each_level_of_long_runs_is_binned_then_partitioned(driver):
+    run(*CALLS["units"].validated())
+    assert [launch.params.level for launch in driver.of("bin_long_runs", "partition_long_runs")] == [0, 0, 1, 1, 2, 2]
+    assert driver.of("sort_segments")[0].params.level == 3
+
+
+def test_the_dense_kernel_takes_the_heads_that_max_error_leaves_it(driver):
+    run(*CALLS["max_error"].validated())
+    sparse, dense = driver.of("sparse_fwd")[-1].params, driver.of("attention_fwd")[0].params
+    assert (dense.tiles, dense.tile_bytes, dense.query_order.data) == (sparse.base.tiles, sparse.base.tile_bytes, None)
+    assert (dense.skipped_heads.data, dense.skipped_heads.head_bytes) == (sparse.states + 12, 16)
+    assert driver.launches[-1].params.phase == Pass.DENSE
+
+
+def test_an_order_that_is_given_is_read_in_place_and_nothing_is_sorted(driver):
+    spec, inputs = CALLS["units"].validated()
+    order = dispatch.run(spec, inputs).order
+    driver.launches.clear()
+    assert dispatch.run(spec, inputs._replace(order=order)).order is order
+    assert driver.grids == [grid for grid in GRIDS["units"] if grid not in sorting(10, 5, 3)]
+    base = driver.launches[-1].params.base
+    assert base.query_order.data == base.key_order.data == order.data_ptr()
+
+
+@on_units
+def test_mma_gathers_alike_and_has_a_cta_for_each_block(driver, monkeypatch, name):
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "mma")
+    spec, inputs = CALLS[name].validated()
+    run(spec, inputs, "mma")
+    for grid, on_wgmma in zip(driver.grids, GRIDS[name], strict=True):
+        assert grid[0] == on_wgmma[0] and (grid == on_wgmma or grid[0].endswith("fwd"))
+    batch, heads, queries, _ = spec.q.shape
+    last = driver.of("sparse_fwd")[-1]
+    assert (last.ctas, last.threads) == (batch * heads * -(-queries // 128), 256)
+
+
+@on_whole_tiles
 def test_mma_prepares_alike_and_has_a_cta_for_each_block(driver, monkeypatch, name):
     monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "mma")
     spec, inputs = CALLS[name].validated()
@@ -213,14 +300,13 @@ def test_mma_prepares_alike_and_has_a_cta_for_each_block(driver, monkeypatch, na
     assert driver.grids[-1] == ("attention_fwd", heads * blocks, 2 * block_m)
 
 
-@pytest.mark.parametrize("name", ["shared order", "separate orders"])
-def test_attention_follows_the_order_that_the_last_split_wrote(driver, name):
+@pytest.mark.parametrize("name", ["shared order", "separate orders", "units", "units in separate orders"])
+def test_attention_follows_the_orders_that_were_sorted(driver, name):
     run(*CALLS[name].validated())
-    regroup = [launch.params for launch in driver.launches if launch.kernel.startswith("split")][-1]
+    sorts = [launch.params.order.data for launch in driver.of("sort_segments")]
     params = driver.launches[-1].params
-    for operand, order in zip(regroup.operands, (params.query_order, params.key_order), strict=True):
-        order_bytes = 4 * regroup.batches * operand.heads * operand.tokens
-        assert order.data == operand.orders + (regroup.level + 1) % 2 * order_bytes
+    params = getattr(params, "base", params)
+    assert (params.key_order.data, params.query_order.data) == (sorts[0], sorts[-1])
 
 
 def test_one_executable_reads_each_calls_own_views_in_place(driver):
@@ -238,7 +324,7 @@ def test_one_executable_reads_each_calls_own_views_in_place(driver):
 LARGE = (1, 22, 11, 500, 1000)
 LARGE_CALLS = {
     "masked": Call(Options("sage2", return_lse=True), LARGE, mask=(1000,), block_mask=(22, 4, 8)),
-    "regrouped": Call(sla(), LARGE),
+    "regrouped": Call(sla(skipped="drop"), LARGE),
     "trained": Call(TOP_K, LARGE, is_trained=True),
     "padded": Call(shape=LARGE, head_dim=44, dtype=torch.float32),
 }
@@ -247,6 +333,7 @@ LARGE_CALLS = {
 @pytest.mark.parametrize("name", LARGE_CALLS)
 def test_a_large_call_takes_a_few_heads_at_a_time(driver, monkeypatch, name):
     monkeypatch.setattr(head_groups, "LARGE_BYTES", 0)
+    monkeypatch.setattr(head_groups, "_heads_at_once", lambda *_: 2)
     call = LARGE_CALLS[name]
     run(*call.validated(frees_keys=True))
     kernels = [launch.kernel for launch in driver.launches]
@@ -268,6 +355,35 @@ def test_a_large_call_takes_a_few_heads_at_a_time(driver, monkeypatch, name):
             assert view.data == getattr(groups[0], field).data + first_head * getattr(whole, field).head_bytes
 
 
+def test_a_large_call_on_units_takes_every_head_once_and_joins_their_results(driver, monkeypatch):
+    monkeypatch.setattr(head_groups, "LARGE_BYTES", 0)
+    spec, inputs = Call(sla(), (1, 22, 11, 1000, 1000)).validated()
+    order = torch.zeros(1, 11, 1000, dtype=torch.int32)
+    result = dispatch.run(spec, inputs._replace(order=order))
+    assert (result.order.shape, result.measurement.heads.shape) == (order.shape, (1, 22, 2))
+    groups = [launch.params.base for launch in driver.of("measure_error")]
+    first_heads = [0, *itertools.accumulate(base.key_heads for base in groups)]
+    assert len(groups) > 1 and first_heads.pop() == 11
+    for base, head in zip(groups, first_heads, strict=True):
+        own = inputs.q[0, 2 * head], inputs.k[0, head], result.out[0, 2 * head], order[0, head]
+        assert [view.data for view in (base.q, base.k, base.out, base.key_order)] == [x.data_ptr() for x in own]
+
+
+@pytest.mark.parametrize("backend", ["wgmma", "mma"])
+@pytest.mark.parametrize(
+    ("options", "share"),
+    [(SAGE2, 0.3), (TOP_K, 0.3), (Options("sla"), 0.35), (Options("sla", sparsity=0.5, max_error=0.1), 0.35)],
+    ids=["dense", "top-k", "units", "max_error"],
+)
+def test_scratch_space_at_720p(driver, monkeypatch, backend, options, share):
+    """No page of these tensors is ever touched."""
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", backend)
+    monkeypatch.setattr(recording_driver, "CARD", Card("H100", 90, 132))
+    spec, inputs = Call(options, (1, 40, 40, 75600, 75600), head_dim=128).validated()
+    out, _ = run(spec, inputs, backend)
+    assert 0 < driver.peak_bytes - 4 * out.nbytes <= share * out.nbytes
+
+
 @every_call
 def test_a_prepared_call_has_let_go_of_k_and_v(driver, name):
     spec, inputs = CALLS[name].validated(frees_keys=True)
@@ -275,7 +391,8 @@ def test_a_prepared_call_has_let_go_of_k_and_v(driver, name):
     call = dispatch.prepare(spec, inputs)
     del inputs
     assert [storage() for storage in storages] == [None, None]
-    assert driver.grids == GRIDS[name][:-1]
+    first_left = [grid[0] for grid in GRIDS[name]].index("select_units" if name in OF_UNITS else "attention_fwd")
+    assert driver.grids == GRIDS[name][:first_left]
     assert call.attend().run.backend == "wgmma" and driver.grids == GRIDS[name]
 
 
@@ -318,17 +435,29 @@ def test_the_self_test_launches_every_program_of_the_call_and_runs_once(driver, 
     assert not driver.self_tested
 
 
-def test_a_short_regrouped_call_is_tested_for_long_runs_too(driver):
-    run(*CALLS["shared order"].validated())
-    long_runs = RegroupConfig(90, 64, True), "split_long_runs"
-    assert long_runs in driver.self_tested - driver.programs
+@pytest.mark.parametrize("name", ["shared order", "masked units"])
+def test_a_short_regrouped_call_is_tested_for_long_runs_too(driver, name):
+    run(*CALLS[name].validated())
+    long_runs = {(RegroupConfig(90, 64, True), kernel) for kernel in ("bin_long_runs", "partition_long_runs")}
+    assert long_runs <= driver.self_tested - driver.programs
 
 
-def test_doctor_tests_regrouping(driver):
+@pytest.mark.parametrize(("backend", "pv"), [("wgmma", PV.FP8), ("mma", PV.INT8)])
+def test_doctor_tests_every_kernel_of_sla(driver, backend, pv):
     for features in doctor.TESTED_FEATURES:
-        selftest.SelfTestCase(CPU, "wgmma", PV.FP8, torch.bfloat16, 128, features).error()
-    kernels = {kernel for _, kernel in driver.self_tested}
-    assert {"sketch_shared", "split_long_runs", "split_short_runs", "fit_summaries", "quantise_summaries"} <= kernels
+        selftest.SelfTestCase(CPU, backend, pv, torch.bfloat16, 128, features).error()
+    every = {(variant.source, kernel) for variant in all_variants(90, backend, pv) for kernel in variant.kernels}
+    untested = every - {(config.source, kernel) for config, kernel in driver.self_tested}
+    assert {kernel for _, kernel in untested} == {"select_masked_blocks", "linear_kv_sums"}
+
+
+@every_call
+@pytest.mark.parametrize("backend", ["wgmma", "mma"])
+def test_a_call_launches_only_the_variants_that_are_listed(driver, monkeypatch, name, backend):
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", backend)
+    spec, inputs = CALLS[name].validated()
+    run(spec, inputs, backend)
+    assert {config for config, _ in driver.programs} <= set(all_variants(90, backend, dispatch.resolve(spec).plan.pv))
 
 
 def test_a_launch_that_fails_gives_way_to_the_next_back_end(driver, monkeypatch):

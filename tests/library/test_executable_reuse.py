@@ -9,7 +9,7 @@ from support import MAX_ERROR, normal
 from attention_patch import SageSparseLinearAttention, SparseLinearAttention, attention, attention_varlen, last_run
 from attention_patch.kernels import custom_ops, dispatch
 from attention_patch.kernels.backends import BACKENDS
-from attention_patch.kernels.backends.eager import reference
+from attention_patch.kernels.backends.eager.units import UnitExecutable
 from attention_patch.kernels.call import validate
 from attention_patch.kernels.cards import PV
 from attention_patch.kernels.testing import fp64
@@ -129,7 +129,7 @@ def test_a_repeated_call_that_runs_out_of_memory_falls_back_only_that_once(monke
     tensors = inputs()
     out = attention(*tensors, mode="sla")
     with monkeypatch.context() as patch:
-        patch.setattr(reference, "attend", fail)
+        patch.setattr(UnitExecutable, "prepare", fail)
         assert fp64.error(attention(*tensors, mode="sla"), fp64.attention(*tensors)) < 0.005
         assert "out of memory" in last_run().reason
     assert torch.equal(attention(*tensors, mode="sla"), out) and last_run().mode == "sla"

@@ -1,5 +1,6 @@
 """A kernel that is wrong, does not compile, does not launch or runs out of memory is never silent."""
 
+import functools
 import json
 import logging
 
@@ -13,7 +14,7 @@ from attention_patch.cli.main import main
 from attention_patch.kernels import dispatch, record, selftest
 from attention_patch.kernels.backends.cuda.config import AttentionConfig
 from attention_patch.kernels.backends.cuda.jit import programs
-from attention_patch.kernels.backends.eager import reference
+from attention_patch.kernels.backends.eager import chunked, reference, regroup, summaries, unit_packing, unit_routing
 from attention_patch.kernels.cards import PV, Architecture, Card
 from attention_patch.kernels.testing import fp64
 
@@ -59,28 +60,77 @@ def test_the_fallback_keeps_the_mask(monkeypatch, error):
         attention(q, k, v, mode="sage2", strict=True)
 
 
-FEATURES = [{}, {"skipped": "drop"}, {"skipped": "summarize"}, {"causal": True, "mask": True, "block_mask": True}]
+FEATURES = [{}, {"sequences": True}, {"skipped": "drop"}, {"skipped": "summarize"}]
+FEATURES += [{"causal": True, "mask": True, "block_mask": True}]
 FEATURES += [{"skipped": "summarize", "regroup": True, "mask": True}, {"skipped": "drop", "regroup": True}]
-FEATURES += [{"skipped": "summarize", "regroup": True, "one_order": True}]
+FEATURES += [{"skipped": "summarize", "regroup": True, "one_order": True, "mask": mask} for mask in (False, True)]
+FEATURES += [{"skipped": "summarize", "regroup": True, "bounded": True}]
 FEATURES += [{"skipped": "summarize", "block_size": (64, 64)}, {"block_mask": True, "block_size": (128, 64)}]
 FEATURES += [{"skipped": "drop", "block_size": (128, 64), "feature_map": name} for name in ("softmax", "relu")]
 
 
-@pytest.mark.parametrize("features", [*FEATURES, {"sequences": True}], ids=str)
+@pytest.mark.parametrize(
+    "features", [pytest.param(x, marks=[pytest.mark.slow] * ("one_order" in x)) for x in FEATURES], ids=str
+)
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_the_self_test_passes_right_kernels_with_room_and_fails_wrong_ones(kernel, features, head_dim):
+def test_the_self_test_passes_right_kernels_with_room_and_fails_wrong_ones(monkeypatch, kernel, features, head_dim):
     device, state = torch.empty(0, device=kernel.device).device, torch.get_rng_state()
     case = selftest.SelfTestCase(
         device, kernel.backend, kernel.pv, torch.bfloat16, head_dim, selftest.Features(**features)
     )
-    out = case.run(case.inputs)
-    case.run = lambda _: out
+    output = case.run(case.inputs)
+    case.run = lambda _: output
+    # The judge is the slow part, and its inputs stay the same.
+    exact = chunked.attend(case.spec, case.inputs._replace(q=case.inputs.q.float()))
+    monkeypatch.setattr(chunked, "attend", lambda *_: exact._replace(out=exact.out.clone()))
     assert case.error() < 0.7 * selftest.MAX_ERROR
     assert torch.equal(state, torch.get_rng_state())
-    for spoiled in (out * torch.nan, out.roll(1, 3), out * 1.1):
-        case.run = lambda _, spoiled=spoiled: spoiled
+    spoiled = [output._replace(out=out) for out in (output.out * torch.nan, output.out.roll(1, 3), output.out * 1.1)]
+    if output.heads is not None:
+        spoiled += [output._replace(heads=output.heads * factor) for factor in (0, 0.5, 2, torch.nan)]
+        for factor in (0.8, 1.25):
+            case.run = lambda _, factor=factor: output._replace(heads=output.heads * factor)
+            assert case.error() < selftest.MAX_ERROR
+    for wrong in spoiled:
+        case.run = lambda _, wrong=wrong: wrong
         with pytest.raises(KernelError, match="self-test"):
             case.error()
+
+
+def break_summary_masks(monkeypatch, level, masked):
+    """Either a level of summaries is lost, or it counts beside the keys that it stands for."""
+
+    def listed(units, routes, block, right=unit_routing.listed):
+        numbers, masks = right(units, routes, block)
+        levels = (numbers >= 16 * units.nodes).int() + (numbers >= 17 * units.nodes)
+        return numbers, masks.masked_fill(levels[:, None] == level, masked)
+
+    monkeypatch.setattr(unit_routing, "listed", listed)
+
+
+def ignore_the_key_mask(monkeypatch):
+    monkeypatch.setattr(unit_packing, "key_bias", lambda _: None)
+    monkeypatch.setattr(summaries, "key_bias", lambda _: None)
+
+
+WRONG_UNITS = {
+    "no fine summaries": functools.partial(break_summary_masks, level=1, masked=True),
+    "fine summaries twice": functools.partial(break_summary_masks, level=1, masked=False),
+    "no coarse summaries": functools.partial(break_summary_masks, level=2, masked=True),
+    "coarse summaries twice": functools.partial(break_summary_masks, level=2, masked=False),
+    "no key mask": ignore_the_key_mask,
+    "no sorting": lambda monkeypatch: monkeypatch.setattr(regroup, "_split_runs", lambda _, order, *__: order),
+}
+
+
+@pytest.mark.parametrize("fault", WRONG_UNITS)
+@pytest.mark.parametrize("one_order", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_self_test_fails_each_part_of_units_that_is_wrong(monkeypatch, fault, one_order):
+    features = selftest.Features("summarize", regroup=True, one_order=one_order, mask=True)
+    case = selftest.SelfTestCase(torch.device("cpu"), "reference", PV.FP8, torch.bfloat16, 64, features)
+    WRONG_UNITS[fault](monkeypatch)
+    with pytest.raises(KernelError, match="against exact attention"):
+        case.error()
 
 
 def edit_source(monkeypatch, name, old, new):
@@ -90,7 +140,7 @@ def edit_source(monkeypatch, name, old, new):
 
 
 def miscompile(monkeypatch):
-    edit_source(monkeypatch, "ptx/sm90.cuh", b"make_smem_desc(tile, HEAD_DIM, k)", b"make_smem_desc(tile, HEAD_DIM, 0)")
+    edit_source(monkeypatch, "ptx/sm90.cuh", b"make_smem_desc<KLayout>(tile, k)", b"make_smem_desc<KLayout>(tile, 0)")
 
 
 def break_the_source(monkeypatch):
@@ -99,6 +149,13 @@ def break_the_source(monkeypatch):
 
 def break_the_launch(monkeypatch):
     monkeypatch.setattr(AttentionConfig, "threads", 4096)
+
+
+@pytest.mark.parametrize("sabotage", [miscompile, break_the_source])
+def test_the_sabotage_still_finds_its_line(sabotage, monkeypatch):
+    before = programs.sources()
+    sabotage(monkeypatch)
+    assert programs.sources() != before
 
 
 @pytest.mark.hopper
@@ -154,14 +211,14 @@ def test_doctor_passes_every_kernel_of_this_card():
 
 
 def test_doctor_tests_each_kernel_and_finds_one_that_regroups_wrongly(capsys, monkeypatch):
-    def wrong_in_int8_after_regrouping(spec, layout, pv, inputs, right=reference.attend):
-        result = right(spec, layout, pv, inputs)
-        return result._replace(out=-result.out) if pv is PV.INT8 and layout.regroups else result
+    def wrong_in_int8_after_regrouping(packed, *arguments, right=unit_packing.PackedUnits.attend):
+        out, lse = right(packed, *arguments)
+        return -out if packed._pv is PV.INT8 else out, lse
 
     architecture = Architecture("Simulated", {"reference": {PV.FP8: 1, PV.INT8: 2}})
     monkeypatch.setattr(Card, "architecture", architecture)
     monkeypatch.setattr(reference, "SPEEDS", architecture.kernels["reference"])
-    monkeypatch.setattr(reference, "attend", wrong_in_int8_after_regrouping)
+    monkeypatch.setattr(unit_packing.PackedUnits, "attend", wrong_in_int8_after_regrouping)
     monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "reference")
     assert main(["doctor", "--json"]) == 1
     card = json.loads(capsys.readouterr().out)["cards"][0]

@@ -155,6 +155,11 @@ def test_a_refusal_names_its_cause(options, cause):
         ({"causal": True}, "sage2", "causal"),
         ({"block_mask": meta_mask(1)}, "sage2", "block_mask"),
         ({"block_size": (128, 256)}, "sage2", "block_size"),
+        ({"causal": True, "regroup": True}, "sage2", "causal"),
+        ({"max_error": 0.1}, "sage2", "max_error"),
+        ({"max_error": 0.1, "regroup": True, "skipped": "drop"}, "sage2", "max_error"),
+        ({"max_error": 0.1, "regroup": True, "causal": True}, "sage2", "causal"),
+        ({"shape": (1, 12, 32760, 4_000_000, 64), "regroup": True}, "sage2", "keys"),
         ({"shape": (1, 12, 32760, 4_000_000, 64)}, "sage2", "keys"),
     ],
 )
@@ -167,3 +172,19 @@ def test_what_sla_cannot_do_is_never_silent(options, runs, cause):
 def test_where_regrouping_costs_more_than_it_saves_sla_is_the_dense_kernel():
     chosen = planned(mode="sla", regroup=True, shape=(8, 28, 2048, 2048, 128))
     assert (chosen.mode, chosen.backend) == ("sage2", "wgmma") and "too small" in chosen.reason
+
+
+@pytest.mark.parametrize("sm", CARDS)
+def test_the_default_sla_gathers_units_and_takes_max_error_on_every_card(sm):
+    chosen = planned(machine(sm), mode="sla", regroup=True, sparsity=0.9, max_error=0.1)
+    assert (chosen.mode, chosen.reason, chosen.layout.top_k) == ("sla", None, None)
+    assert chosen.layout.exact_share == pytest.approx(0.1)
+
+
+def test_triton_takes_whole_blocks_and_no_max_error():
+    on = machine(forced_backend="triton")
+    chosen = planned(on, mode="sla", regroup=True, sparsity=0.9)
+    assert (chosen.mode, chosen.layout.units, chosen.layout.top_k) == ("sla", None, 25)
+    bounded = planned(on, mode="sla", regroup=True, max_error=0.1)
+    assert bounded.mode != "sla" and "max_error" in bounded.reason
+    assert planned(on, mode="sla", regroup=True, max_error=0.1, strict=True) == Refusal(bounded.reason)

@@ -5,18 +5,7 @@ import random
 import pytest
 import torch
 
-from attention_patch.kernels import dispatch
-from attention_patch.kernels.backends.eager.regroup import SUMMARY_PROBES, query_probes
-from attention_patch.kernels.call.validate import Options, validate
 from attention_patch.kernels.testing import fp64
-
-
-def orders_of(kernel, q, k, v, **options):
-    """A call's order of queries and of keys, and the queries that its summaries were fitted to."""
-    spec, inputs = validate(q, k, v, Options("sla", strict=True, **options))
-    with kernel.alone():
-        call = dispatch.prepare(spec, inputs)
-    return *call.prepared.grouping[:2], query_probes(call.kernel.plan.layout, inputs)[:, :, :SUMMARY_PROBES]
 
 
 def mixed_kinds(kernel, tokens, kinds, head_dim, queries=None):
@@ -53,16 +42,24 @@ def test_random_calls_are_sla_on_a_permutation(kernel, seed):
     q, k, v = kernel.normal(*shape, key_heads=key_heads, dtype=pick.choice([torch.float16, torch.bfloat16]))
     keep = pick.choice([[], [(0, 19)], [(130, 140), (keys - 100, keys)]])
     blocks = {"keep": keep, "block_size": pick.choice([(128, 128), (128, 128), (128, 64), (64, 64)])}
-    skipped = pick.choice(["drop", "summarize"])
+    # test_units.py has the summaries of the kernels that gather units.
+    skipped = "drop" if kernel.gathers_units else pick.choice(["drop", "summarize"])
     out = kernel(q, k, v, "sla", sparsity=0.7, skipped=skipped, regroup=True, **blocks)
 
-    orders = orders_of(kernel, q, k, v, sparsity=0.7, skipped=skipped, **blocks)
-    for order in orders[:2]:
-        positions = torch.arange(order.shape[2], device=order.device)
+    choices = kernel.regrouped(q, k, v, sparsity=0.7, skipped=skipped, **blocks).choices
+    pinned = []
+    for order in choices[:2]:
+        tokens = order.shape[2]
+        positions = torch.arange(tokens, device=order.device)
         assert (order.sort().values == positions).all() and (order != positions).any()
-        assert all((order == positions)[:, :, start:stop].all() for start, stop in keep)
-    q, k, v, out = map(fp64.rows_in_order, (q, k, v, out), (orders[0], orders[1], orders[1], orders[0]))
-    kernel.assert_close(out, fp64.sparse_attention(q, k, v, 0.7, skipped, probes=orders[2], **blocks), skipped)
+        kept = [token for start, stop in keep for token in range(start, min(stop, tokens))]
+        assert (order[..., tokens - len(kept) :] == positions[kept]).all()
+        multiple = max(blocks["block_size"])
+        pinned.append([((tokens - len(kept)) // multiple * multiple, tokens)] if kept else [])
+    queries, keys = choices[:2]
+    q, k, v, out = map(fp64.rows_in_order, (q, k, v, out), (queries, keys, keys, queries))
+    exact = fp64.sparse_attention(q, k, v, 0.7, skipped, blocks["block_size"], pinned[1], choices.probes, pinned[0])
+    kernel.assert_close(out, exact, skipped)
 
 
 @pytest.mark.parametrize("scale", [0.125, -0.125])
@@ -87,7 +84,9 @@ def test_hidden_keys_change_nothing(kernel):
     q, k, v = mixed_kinds(kernel, 2048, 16, 64)
     mask = (torch.arange(2048) % 5 > 0).to(q.device)
     out = kernel(q, k, v, "sla", sparsity=0.5, regroup=True, mask=mask)
-    assert fp64.error(out, fp64.attention(q, k[:, :, mask], v[:, :, mask])) < 0.1
+    # The queries of hidden keys count as padding and are not regrouped, so only fine summaries serve them well.
+    rows = slice(None) if kernel.gathers_units else mask
+    assert fp64.error(out[:, :, rows], fp64.attention(q[:, :, rows], k[:, :, mask], v[:, :, mask])) < 0.1
     k[:, :, ~mask], v[:, :, ~mask] = torch.nan, 1000
     assert torch.equal(out, kernel(q, k, v, "sla", sparsity=0.5, regroup=True, mask=mask))
 
@@ -96,6 +95,6 @@ def test_hidden_keys_change_nothing(kernel):
 def test_tokens_that_cannot_be_told_apart_are_still_each_taken_once(kernel, fill):
     q, k, v = kernel.normal(1, 1, 700, 3000, 64)
     out = kernel(q.fill_(fill), k.fill_(fill), v, "sla", regroup=True)
-    orders = orders_of(kernel, q, k, v)
+    orders = kernel.regrouped(q, k, v).choices
     assert all((order.sort().values == torch.arange(order.shape[2], device=q.device)).all() for order in orders[:2])
     assert out.isfinite().all() == q.isfinite().all()

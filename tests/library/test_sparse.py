@@ -132,4 +132,4 @@ def test_more_ranges_than_a_kernel_holds_are_all_kept():
     blocks = Blocks.keeping(100_000, 128, keep)
     pinned = blocks.is_pinned("cpu")
     assert len(blocks.pinned) == MAX_PINNED_RANGES and all(pinned[start // 128] for start, _ in keep)
-    assert torch.equal(blocks.free_positions("cpu"), (~pinned).repeat_interleave(128)[:100_000].nonzero()[:, 0])
+    assert blocks.free_tokens == (~pinned).repeat_interleave(128)[:100_000].sum()

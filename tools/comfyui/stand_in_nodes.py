@@ -11,6 +11,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import ComfyExtension, io
 
 _step_ends: list[float] = []
+_start: list[float] = []
 
 
 class RandomConditioning(io.ComfyNode):
@@ -48,7 +49,16 @@ class TimeSteps(io.ComfyNode):
     def execute(cls, model: Any, run: str) -> io.NodeOutput:
         timed = model.clone()
         timed.add_wrapper(WrappersMP.OUTER_SAMPLE, _time_steps)
+        timed.add_wrapper(WrappersMP.SAMPLER_SAMPLE, _time_start)
         return io.NodeOutput(timed)
+
+
+def _time_start(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """By now the model is loaded."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    _start[:] = [time.perf_counter()]
+    return executor(*args, **kwargs)
 
 
 def _time_steps(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +80,7 @@ class StepEnds(io.ComfyNode):
 
     @classmethod
     def execute(cls, samples: Any) -> io.NodeOutput:
-        return io.NodeOutput(ui={"seconds": list(_step_ends)})
+        return io.NodeOutput(ui={"seconds": list(_step_ends), "start": list(_start)})
 
 
 class StandIns(ComfyExtension):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import shutil
-import statistics
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +45,8 @@ class Sample:
     step_ends: list[float]
     ran: list[dict[str, Any]]
     """The patch node's rows from the status route."""
+    start: float
+    """Of the first step."""
 
     @property
     def kernels(self) -> set[str]:
@@ -54,8 +54,8 @@ class Sample:
 
     @property
     def seconds_per_step(self) -> float:
-        """Leaves out the first step, which loads the model and compiles."""
-        return statistics.median(end - start for start, end in itertools.pairwise(self.step_ends))
+        """Over every step, because the first is sla's slowest. An earlier run should have compiled the kernels."""
+        return (self.step_ends[-1] - self.start) / len(self.step_ends)
 
 
 def random_weights(size: Size) -> dict[str, Tensor]:
@@ -124,4 +124,4 @@ def saved_latent(comfyui: ComfyUI, outputs: dict[str, Any]) -> Tensor:
 def sample(comfyui: ComfyUI, nodes: dict[str, Any]) -> Sample:
     outputs = comfyui.run(nodes)
     ran = comfyui.ask("/attention_patch/status")["nodes"][PATCH] if PATCH in nodes else []
-    return Sample(saved_latent(comfyui, outputs), outputs["times"]["seconds"], ran)
+    return Sample(saved_latent(comfyui, outputs), outputs["times"]["seconds"], ran, *outputs["times"]["start"])

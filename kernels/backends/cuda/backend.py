@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -11,17 +10,18 @@ from torch import Tensor
 from ...call.blocks import BlockLayout
 from ...call.operands import aligned_half_inputs, as_output_of, half_dtype, is_read_in_place, unshifted_lse
 from ...call.spec import CallSpec, Inputs, new_output
+from ...call.units import exact_rows
 from ...cards import OLDEST_NVRTC, PV, card_of
 from ..base import Backend, Executable, Grouping, Limits, Output, Plan, Toolchain
 from .config import AttentionConfig, PrepareConfig
 from .head_groups import HeadGroups, is_large
-from .jit import driver, programs
-from .params import Params, View
-from .prepare import Packed, Preparation
+from .jit import driver
+from .sparse.launcher import PackedUnits, SparseLauncher
+from .tiles import PackedTiles, TileLauncher
 
 
 class CudaBackend(Backend):
-    limits = Limits(follows_order=True)
+    limits = Limits(follows_order=True, gathers_units=True)
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -41,51 +41,39 @@ class CudaBackend(Backend):
     def build(self, spec: CallSpec, plan: Plan) -> Executable:
         assert plan.pv
         config = self._config(spec, plan.layout, plan.pv, card_of(spec.device).table_sm)
-        whole = CudaExecutable(self.name, spec, plan.layout, config)
-        if spec.frees_keys or not is_large(spec):
-            return whole
-        return HeadGroups(whole, lambda part: CudaExecutable(self.name, part, plan.layout, config))
+        rows = exact_rows(spec.q.shape[0] * spec.q.shape[1])
+
+        def executable_for(part: CallSpec) -> CudaExecutable:
+            with driver.on_device(spec.device.index):
+                if plan.layout.units:
+                    return CudaExecutable(self.name, part, SparseLauncher(part, plan.layout, config.tiles, rows))
+                return CudaExecutable(self.name, part, TileLauncher(part, plan.layout, config))
+
+        whole = executable_for(spec)
+        return whole if spec.frees_keys or not is_large(spec) else HeadGroups(whole, executable_for)
 
     def _config(self, spec: CallSpec, layout: BlockLayout, pv: PV, sm: int) -> AttentionConfig:
         bf16 = half_dtype(spec) == torch.bfloat16
-        tiles = PrepareConfig(sm, self.name == "wgmma", pv, spec.padded_head_dim, bf16, layout.tile_keys)
+        gathered = layout.units is not None
+        tiles = PrepareConfig(sm, self.name == "wgmma", pv, spec.padded_head_dim, bf16, layout.tile_keys, gathered)
         masked = spec.is_masked or spec.block_mask is not None or layout.summary_tiles > 0
         return AttentionConfig.choose(tiles, layout.route_queries if layout.is_routed else None, masked)
 
 
 class CudaExecutable:
-    def __init__(self, name: str, spec: CallSpec, layout: BlockLayout, config: AttentionConfig) -> None:
+    def __init__(self, name: str, spec: CallSpec, launcher: TileLauncher | SparseLauncher) -> None:
         self.name = name
         self.spec = spec
+        self.launcher = launcher
+        self.programs = launcher.programs
         self._reads_in_place = is_read_in_place(spec)
-        with driver.on_device(spec.device.index):
-            self._module = programs.module(config, spec.device.index)
-            self._preparation = Preparation(spec, layout, config)
-        self.programs: frozenset[Hashable] = self._preparation.programs | {(config, "attention_fwd")}
-
-        params = self._preparation.template
-        self.work_tiles = params.heads * params.queries.num_blocks(spec, config.block_m)
-        ctas = self.work_tiles
-        # A persistent CTA loads its next tiles early, but uneven work is better left to the card to share out.
-        is_uneven = spec.causal or spec.sequences or spec.block_mask or params.pinned_queries.num_blocks
-        if config.tiles.wgmma and not is_uneven:
-            ctas = min(ctas, card_of(spec.device).multiprocessors * config.ctas_per_sm)
-        self._launch_shape = ctas, config.threads, config.smem_bytes
 
     def prepare(self, inputs: Inputs) -> CudaPrepared:
         operands = inputs if self._reads_in_place else aligned_half_inputs(self.spec, inputs)
         index = self.spec.device.index
         with driver.on_device(index):
-            packed = self._preparation.run(operands, driver.current_stream(index))
+            packed = self.launcher.pack(operands, driver.current_stream(index))
         return CudaPrepared(self, inputs.q, operands.q, inputs.mask, packed)
-
-    def launch(self, params: Params, out: Tensor, lse: Tensor | None) -> None:
-        params.out = View.of(out)
-        if lse is not None:
-            params.lse = View.of(lse)
-        index = self.spec.device.index
-        with driver.on_device(index):
-            self._module.launch("attention_fwd", params, driver.current_stream(index), *self._launch_shape)
 
 
 class CudaPrepared(NamedTuple):
@@ -96,7 +84,7 @@ class CudaPrepared(NamedTuple):
     q: Tensor
     """As the kernel reads it."""
     mask: Tensor | None
-    packed: Packed
+    packed: PackedTiles | PackedUnits
 
     @property
     def grouping(self) -> Grouping | None:
@@ -105,5 +93,11 @@ class CudaPrepared(NamedTuple):
     def attend(self) -> Output:
         out = new_output(self.q, self.q)
         lse = out.new_empty(out.shape[:3], dtype=torch.float32) if self.executable.spec.return_lse else None
-        self.executable.launch(self.packed.params, out, lse)
-        return Output(as_output_of(self.given_q, out), unshifted_lse(lse, self.mask), self.executable.name)
+        self.attend_into(out, lse)
+        results = as_output_of(self.given_q, out), unshifted_lse(lse, self.mask)
+        return Output(*results, self.executable.name, self.packed.heads, self.packed.order)
+
+    def attend_into(self, out: Tensor, lse: Tensor | None) -> None:
+        index = self.executable.spec.device.index
+        with driver.on_device(index):
+            self.packed.attend(out, lse, driver.current_stream(index))

@@ -1,21 +1,20 @@
-"""Every program that can be compiled, and the constants that it shares with its launcher. csrc/ gets them as macros.
+"""The programs of attention on whole tiles, and the constants that each shares with its launcher.
 
-No program depends on a length, so a new length never compiles anything.
+csrc/ gets them as macros.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import ClassVar
 
-from ...call.blocks import MAX_PINNED_RANGES, MAX_SPARSE_TILES, SPARSE_BLOCK_SIZES, TILE
+from ...call.blocks import MAX_PINNED_RANGES, MAX_SPARSE_TILES, TILE
 from ...call.linear_branch import EPSILON, FEATURE_MAPS
 from ...cards import PV
 from ..arithmetic import GENTLE_SLOPE, P_MAX, P_MAX_BYTE, V_MAX
-from ..eager.regroup import POWER_STEPS, PROBES, SUMMARY_PROBES
+from ..eager import regroup
 
 HEAD_DIMS = (64, 128)
 DENSE_BLOCK_M = 192
@@ -28,16 +27,21 @@ SELECT_SMEM_BYTES = 4 * MAX_SPARSE_TILES
 """`select_topk_blocks` ranks a query block's key tiles in shared memory, at four bytes each."""
 
 SKETCH_THREADS = 256
-SKETCH_TOKENS = 1024
-LONG_SPLIT_THREADS = 1024
-SHORT_SPLIT_THREADS = 128
-FIT_WARPS = 4
+SKETCH_TOKENS = 512
+SKETCH_FEATURES = 2 * regroup.PROBES
+SPLIT_THREADS = 256
+SEGMENT = 1024
+"""The tokens that one CTA sorts in shared memory."""
 
 PV_IDS = {pv: index for index, pv in enumerate(PV)}
 FEATURE_MAP_IDS = {name: index for index, name in enumerate(FEATURE_MAPS)}
 
 Defines = dict[str, float]
 _FEATURE_MAP_DEFINES: Defines = {f"FEATURE_MAP_{name.upper()}": index for name, index in FEATURE_MAP_IDS.items()}
+
+
+def constants_of(module: ModuleType, *names: str) -> Defines:
+    return {name: getattr(module, name) for name in names}
 
 
 def _input_defines(head_dim: int, bf16: bool) -> Defines:
@@ -56,6 +60,8 @@ class PrepareConfig:
     bf16: bool
     block_n: int = TILE
     """Keys per tile."""
+    gathered: bool = False
+    """Whether they are instead packed by csrc/sparse/, in units. The dense kernel takes those too, for `max_error`."""
 
     source = "prepare/prepare.cu"
 
@@ -82,6 +88,7 @@ class PrepareConfig:
             "PV": PV_IDS[self.pv],
             "WGMMA": self.wgmma,
             "BLOCK_N": self.block_n,
+            "GATHERED": self.gathered,
         }
 
     @property
@@ -159,9 +166,11 @@ class AttentionConfig:
     @property
     def smem_bytes(self) -> int:
         # On wgmma, each stage's barriers follow its tile.
-        stage_bytes = self.tile_bytes + CORE_BYTES * self.tiles.wgmma
-        q_bytes = (self.tiles.head_dim // 32 + 1) * 16 * 2 * self.block_m
-        return self.stages * stage_bytes + q_bytes * self.q_in_smem
+        return self.stages * (self.tile_bytes + CORE_BYTES * self.tiles.wgmma) + self.q_smem_bytes
+
+    @property
+    def q_smem_bytes(self) -> int:
+        return self.q_in_smem * (self.tiles.head_dim // 32 + 1) * 16 * 2 * self.block_m
 
     @property
     def defines(self) -> Defines:
@@ -193,27 +202,40 @@ class RegroupConfig:
     bf16: bool
 
     source = "regroup/regroup.cu"
-    kernels: ClassVar[dict[str, int]] = dict.fromkeys(
-        ("sketch_separate", "sketch_shared", "split_long_runs", "split_short_runs", "fit_summaries"), 0
-    )
 
     @classmethod
     def matching(cls, tiles: PrepareConfig) -> RegroupConfig:
         return cls(tiles.sm, tiles.head_dim, tiles.bf16)
 
     @property
+    def fit_threads(self) -> int:
+        """A warp for each 16 channels."""
+        return 2 * self.head_dim
+
+    @property
+    def kernels(self) -> dict[str, int]:
+        return {
+            "fit_probes": regroup.SAMPLE_TOKENS * (2 * self.head_dim + 16),
+            "sketch_tokens": 0,
+            "bin_long_runs": 0,
+            "partition_long_runs": 0,
+            "sort_segments": SEGMENT * SKETCH_FEATURES * 2,
+        }
+
+    @property
     def defines(self) -> Defines:
+        method = ("PROBES", "SAMPLE_TOKENS", "FIT_STEPS", "MIN_PIVOT", "QUERY_WEIGHT", "LOCAL_SHARE")
         return {
             **_input_defines(self.head_dim, self.bf16),
-            "PROBES": PROBES,
-            "SUMMARY_PROBES": SUMMARY_PROBES,
-            "POWER_STEPS": POWER_STEPS,
+            **constants_of(regroup, *method, "SPLIT_SAMPLES", "SQUARINGS", "LEAF"),
+            "FIT_THREADS": self.fit_threads,
+            "FIT_SMEM_BYTES": self.kernels["fit_probes"],
             "SKETCH_THREADS": SKETCH_THREADS,
             "SKETCH_TOKENS": SKETCH_TOKENS,
-            "LONG_SPLIT_THREADS": LONG_SPLIT_THREADS,
-            "SHORT_SPLIT_THREADS": SHORT_SPLIT_THREADS,
-            "FIT_WARPS": FIT_WARPS,
-            "MAX_BLOCK_N": max(SPARSE_BLOCK_SIZES),
+            "SKETCH_FEATURES": SKETCH_FEATURES,
+            "SPLIT_THREADS": SPLIT_THREADS,
+            "SEGMENT": SEGMENT,
+            "SORT_SMEM_BYTES": self.kernels["sort_segments"],
         }
 
 
@@ -240,18 +262,3 @@ class KvSumsConfig:
     @property
     def defines(self) -> Defines:
         return {**_input_defines(self.head_dim, self.bf16), **_FEATURE_MAP_DEFINES, "KV_SUMS_THREADS": self.threads}
-
-
-Config = PrepareConfig | AttentionConfig | RegroupConfig | KvSumsConfig
-
-
-def all_variants(sm: int, backend: str, pv: PV) -> Iterator[Config]:
-    """Every program that a call on this kernel can need."""
-    for head_dim, bf16, block_n in itertools.product(HEAD_DIMS, (False, True), SPARSE_BLOCK_SIZES):
-        tiles = PrepareConfig(sm, backend == "wgmma", pv, head_dim, bf16, block_n)
-        yield tiles
-        query_block_sizes = (*SPARSE_BLOCK_SIZES, None) if block_n == TILE else SPARSE_BLOCK_SIZES
-        kinds = itertools.product(query_block_sizes, (False, True))
-        yield from dict.fromkeys(AttentionConfig.choose(tiles, *kind) for kind in kinds)
-        if block_n == TILE:
-            yield from (RegroupConfig.matching(tiles), KvSumsConfig.matching(tiles))

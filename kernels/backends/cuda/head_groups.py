@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from ...call.blocks import ceil_div
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
 
 LARGE_BYTES = 384 << 20
 """From this size of K on, a call takes a few heads at a time. Below it, the extra launches would show."""
-FEWEST_GROUPS = 4.3
-"""Scratch space is up to 1.2 times a group's K, so this keeps it under 0.3 times the whole."""
+SCRATCH_SHARE = 0.31
+"""Of the whole call's K: the most scratch space that a group may need."""
 
 
 def is_large(spec: CallSpec) -> bool:
@@ -34,7 +35,9 @@ class HeadGroups:
         self._name = whole.name
         self._spec = spec = whole.spec
         key_heads = spec.k.shape[1]
-        size = _heads_at_once(key_heads, whole.work_tiles // key_heads, card_of(spec.device).multiprocessors)
+        most = int(key_heads * SCRATCH_SHARE * 2 * math.prod(spec.k.shape) / whole.launcher.scratch_bytes)
+        tiles_per_head = whole.launcher.work_tiles // key_heads
+        size = _heads_at_once(key_heads, most, tiles_per_head, card_of(spec.device).multiprocessors)
         self._groups = [range(first, min(first + size, key_heads)) for first in range(0, key_heads, size)]
         self._executables = {count: build(self._narrowed(count)) for count in set(map(len, self._groups))}
 
@@ -45,22 +48,22 @@ class HeadGroups:
         inputs = aligned_half_inputs(self._spec, given)
         out = inputs.new_output()
         lse = inputs.new_lse() if self._spec.return_lse else None
-        for group in self._groups:
-            self._attend_group(group, inputs, out, lse)
-        return Output(as_output_of(given.q, out), unshifted_lse(lse, given.mask), self._name)
+        results = [self._attend_group(group, inputs, out, lse) for group in self._groups]
+        heads, order = (None if parts[0] is None else torch.cat(parts, 1) for parts in zip(*results, strict=True))
+        return Output(as_output_of(given.q, out), unshifted_lse(lse, given.mask), self._name, heads, order)
 
-    def _attend_group(self, group: range, inputs: Inputs, out: Tensor, lse: Tensor | None) -> None:
-        """Its scratch space is free for the next group as soon as this returns."""
+    def _attend_group(self, group: range, inputs: Inputs, out: Tensor, lse: Tensor | None) -> tuple[Any, Any]:
+        """Returns its part of `Output.heads` and `Output.order`. Its scratch space is then free for the next group."""
 
         def own(x: Tensor) -> Tensor:
             sharing = x.shape[1] // self._spec.k.shape[1]
             return x if x.shape[1] == 1 else x[:, group.start * sharing : group.stop * sharing]
 
-        mask, block_mask = (None if x is None else own(x) for x in (inputs.mask, inputs.block_mask))
-        part = inputs._replace(q=own(inputs.q), k=own(inputs.k), v=own(inputs.v), mask=mask, block_mask=block_mask)
-        executable = self._executables[len(group)]
-        prepared = executable.prepare(part)
-        executable.launch(prepared.packed.params, own(out), None if lse is None else own(lse))
+        by_head = {name: getattr(inputs, name) for name in ("q", "k", "v", "mask", "block_mask", "order")}
+        part: dict[str, Any] = {name: own(x) for name, x in by_head.items() if x is not None}
+        prepared = self._executables[len(group)].prepare(inputs._replace(**part))
+        prepared.attend_into(own(out), None if lse is None else own(lse))
+        return prepared.packed.heads, prepared.packed.order
 
     def _narrowed(self, key_heads: int) -> CallSpec:
         spec = self._spec
@@ -71,11 +74,11 @@ class HeadGroups:
         return replace(spec, q=own(spec.q), k=own(spec.k), v=own(spec.v))
 
 
-def _heads_at_once(heads: int, work_tiles_per_head: int, multiprocessors: int) -> int:
+def _heads_at_once(heads: int, most: int, work_tiles_per_head: int, multiprocessors: int) -> int:
     """Each launch ends on a wave of CTAs that is partly empty, so this picks the groups that waste least."""
 
     def waves(count: int) -> float:
         groups = (min(count, heads - first) for first in range(0, heads, count))
         return sum(ceil_div(group * work_tiles_per_head, multiprocessors) + 1 for group in groups)
 
-    return min(range(max(1, int(heads / FEWEST_GROUPS)), 0, -1), key=waves)
+    return min(range(max(1, min(most, heads)), 0, -1), key=waves)

@@ -8,12 +8,26 @@ from typing import Any
 
 from torch import Tensor
 
+from ...call import tokens
 from ...call.blocks import MAX_PINNED_RANGES, Blocks, ceil_div
 from ...call.spec import CallSpec
+from ..eager.regroup import PROBES
 
 
 def channel_stats_bytes(head_dim: int) -> int:
     return head_dim * (2 + 3 * 4) + 16
+
+
+def head_sample_bytes(head_dim: int) -> int:
+    return (3 * PROBES + 3) * 2 * head_dim + 32
+
+
+def attention_row_bytes(head_dim: int) -> int:
+    return 4 * head_dim + 16
+
+
+def kv_range_bytes(head_dim: int) -> int:
+    return 8 * head_dim + 4
 
 
 def _fields(kind: type, *names: str) -> tuple[tuple[str, Any], ...]:
@@ -35,9 +49,9 @@ class Sequences(ctypes.Structure):
     _fields_ = (("cu_seqlens", c_void_p), *_fields(c_int, "count", "tokens"))
 
     @classmethod
-    def of(cls, spec: CallSpec, tokens: int) -> Sequences:
+    def of(cls, spec: CallSpec, length: int) -> Sequences:
         """Each call sets `cu_seqlens`."""
-        return cls(None, spec.sequences.batch if spec.sequences else spec.q.shape[0], tokens)
+        return cls(None, spec.sequences.batch if spec.sequences else spec.q.shape[0], length)
 
     def num_blocks(self, spec: CallSpec, size: int, spare: int = 0) -> int:
         if spec.sequences:
@@ -60,7 +74,7 @@ class LinearParams(ctypes.Structure):
 class Params(ctypes.Structure):
     _fields_ = (
         *_fields(View, "q", "k", "v", "out", "lse", "key_bias", "block_mask"),
-        *_fields(View, "k_summaries", "v_summaries", "summary_bias", "query_order", "key_order", "key_weights"),
+        *_fields(View, "k_summaries", "v_summaries", "summary_bias", "query_order", "key_order", "skipped_heads"),
         ("linear", LinearParams),
         *_fields(Pinned, "pinned_queries", "pinned_keys"),
         *_fields(Sequences, "queries", "keys"),
@@ -71,6 +85,30 @@ class Params(ctypes.Structure):
         ("scale", c_float),
     )
 
+    @classmethod
+    def of(cls, spec: CallSpec, tile_keys: int, tile_bytes: int, spare_tiles: int) -> Params:
+        """Its sizes. Each call sets its tensors."""
+        _, heads, queries, head_dim = spec.q.shape
+        _, key_heads, keys, _ = spec.k.shape
+        params = cls(
+            queries=Sequences.of(spec, queries),
+            keys=Sequences.of(spec, keys),
+            heads=heads,
+            key_heads=key_heads,
+            row_chunks=ceil_div(head_dim, 8),
+            tile_bytes=tile_bytes,
+            summary_tiles=spare_tiles,
+            causal=spec.causal,
+            scale=spec.scale,
+        )
+        params.tile_slots = params.keys.num_blocks(spec, tile_keys, spare_tiles)
+        return params
+
+    def set_outputs(self, out: Tensor, lse: Tensor | None) -> None:
+        self.out = View.of(out)
+        if lse is not None:
+            self.lse = View.of(lse)
+
 
 class KvSumsParams(ctypes.Structure):
     _fields_ = (
@@ -80,19 +118,39 @@ class KvSumsParams(ctypes.Structure):
     )
 
 
-class RegroupOperand(ctypes.Structure):
-    _fields_ = (
-        *_fields(View, "x", "bias"),
-        *_fields(c_void_p, "sketches", "orders", "bins"),
-        ("pinned", Pinned),
-        *_fields(c_int, "heads", "tokens", "free_tokens", "block_size"),
-    )
+class Tokens(ctypes.Structure):
+    _fields_ = (*_fields(View, "order", "visible"), *_fields(c_int, "count", "routed"))
+
+    @classmethod
+    def of(cls, side: tokens.Tokens) -> Tokens:
+        order, visible = (View() if x is None else View.of(x) for x in (side.order, side.visible))
+        return cls(order, visible, side.total, side.routed)
 
 
 class RegroupParams(ctypes.Structure):
     _fields_ = (
-        ("operands", RegroupOperand * 2),
-        *_fields(c_void_p, "mean_scores", "sketch_scales", "key_weights", "summary_bias"),
-        *_fields(c_int, "batches", "row_chunks", "level", "shared_order"),
-        ("scale", c_float),
+        *_fields(View, "q", "k", "v"),
+        *_fields(Tokens, "queries", "keys"),
+        ("order", View),
+        *_fields(c_void_p, "samples", "rows", "sketches", "orders", "bins", "histograms"),
+        *_fields(c_int, "batches", "heads", "key_heads", "row_chunks", "num_rows"),
+        *_fields(c_int, "sorts_queries", "sorts_keys", "level"),
     )
+
+
+class SparseParams(ctypes.Structure):
+    _fields_ = (
+        ("base", Params),
+        ("queries", Tokens),
+        *_fields(c_void_p, "samples", "partial_rows", "exact_rows", "sample_rows", "ranges", "unit_factors"),
+        *_fields(c_void_p, "unit_merits", "node_merits", "merit_histograms", "lists", "sample_errors", "states"),
+        ("work_counters", c_void_p),
+        *_fields(c_int, "nodes", "routed_nodes", "routed_blocks", "num_exact_rows", "exact_splits", "exact_split_keys"),
+        *_fields(c_int, "sample_splits", "sample_split_tiles", "max_block_units", "list_words", "trial_stride"),
+        *_fields(c_int, "shared_order", "phase", "launch", "is_last_round"),
+        *_fields(c_float, "share", "max_error"),
+    )
+
+
+class MergeParams(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "partial_rows", "merged_rows"), *_fields(c_int, "rows", "splits"))

@@ -3,81 +3,94 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...call.blocks import BlockLayout, Blocks, ceil_div
+from ...call import tokens
+from ...call.blocks import BlockLayout
 from ...call.spec import CallSpec, Inputs
+from ...call.tokens import ceil_div
 from ..base import Grouping
-from ..eager.regroup import PROBES, has_one_order
-from .config import FIT_WARPS, LONG_SPLIT_THREADS, SHORT_SPLIT_THREADS, SKETCH_THREADS, SKETCH_TOKENS, RegroupConfig
+from ..eager.regroup import arrange, shared_grouping
+from .config import SEGMENT, SKETCH_FEATURES, SKETCH_THREADS, SKETCH_TOKENS, SPLIT_THREADS, RegroupConfig
 from .jit import programs
-from .params import Pinned, RegroupOperand, RegroupParams, View
+from .params import RegroupParams, Tokens, View, head_sample_bytes
+from .scratch import Scratch
 
-LONG_RUN = 2048
+
+class Sample(NamedTuple):
+    params: RegroupParams
+    heads: Tensor
+    """A HeadSample for each key head."""
+    sides: tuple[tokens.Tokens, tokens.Tokens]
+    """What `params` points to."""
 
 
 class Regrouping:
     def __init__(self, spec: CallSpec, layout: BlockLayout, config: RegroupConfig) -> None:
-        self._scale = spec.scale
+        self._spec = spec
         self._layout = layout
+        self._config = config
         self._module = programs.module(config, spec.device.index)
-        self._shared_order = has_one_order(spec, layout)
-        self._sketch_kernel = "sketch_shared" if self._shared_order else "sketch_separate"
-        longest = max(layout.queries.tokens, layout.keys.tokens)
-        heads = spec.q.shape[0] * (spec.q.shape[1] + spec.k.shape[1])
-        self._sketch_ctas = heads * ceil_div(longest, SKETCH_TOKENS)
-        self._splits = []
-        for level in range((max(layout.queries.free_count, layout.keys.free_count) - 1).bit_length()):
-            ctas = heads // (1 + self._shared_order) << level
-            if longest >> level > LONG_RUN:
-                self._splits.append(("split_long_runs", ctas, LONG_SPLIT_THREADS))
-            else:
-                self._splits.append(("split_short_runs", ctas, SHORT_SPLIT_THREADS))
-        kernels = [self._sketch_kernel, *(split[0] for split in self._splits)]
-        if layout.summary_tiles:
-            kernels.append("fit_summaries")
+        self._smem_bytes = config.kernels
+        kernels = ["fit_probes", "sketch_tokens", "sort_segments"]
+        if max(layout.queries.free_tokens, layout.keys.free_tokens) > SEGMENT:
+            kernels += ["bin_long_runs", "partition_long_runs"]
         self.programs: frozenset[Hashable] = frozenset((config, kernel) for kernel in kernels)
 
-    def run(self, inputs: Inputs, key_bias: View, stream: int) -> Grouping:
-        q, k, layout = inputs.q, inputs.k, self._layout
-        key_scratch = _scratch(k)
-        query_scratch = key_scratch if self._shared_order else _scratch(q)
-        operands = _operand(q, layout.queries, View(), *query_scratch), _operand(k, layout.keys, key_bias, *key_scratch)
-        sizes = layout.keys.tokens, 1, layout.keys.tokens, layout.key_tiles
-        floats = [k.new_empty(*k.shape[:2], size, dtype=torch.float32) for size in sizes]
-        pointers = (x.data_ptr() for x in floats)
-        params = RegroupParams(operands, *pointers, len(q), q.shape[3] // 8, 0, self._shared_order, self._scale)
+    def sample(self, inputs: Inputs, key_bias: Tensor | None, stream: int, will_sort: bool = True) -> Sample:
+        """Finds each head's means and, if it will be sorted, its probes."""
+        q, k, v = inputs[:3]
+        sides = arrange(self._spec, self._layout, key_bias)
+        key_heads = len(k) * k.shape[1]
+        heads = k.new_empty(key_heads * head_sample_bytes(self._config.head_dim), dtype=torch.uint8)
+        params = RegroupParams(
+            View.of(q),
+            View.of(k),
+            View.of(v),
+            *map(Tokens.of, sides),
+            samples=heads.data_ptr(),
+            batches=len(q),
+            heads=q.shape[1],
+            key_heads=k.shape[1],
+            row_chunks=q.shape[3] // 8,
+            sorts_keys=will_sort,
+        )
+        self._launch("fit_probes", params, stream, key_heads, self._config.fit_threads)
+        return Sample(params, heads, sides)
 
-        self._module.launch(self._sketch_kernel, params, stream, self._sketch_ctas, SKETCH_THREADS)
-        for kernel, ctas, threads in self._splits:
-            self._module.launch(kernel, params, stream, ctas, threads)
+    def sort(self, sample: Sample, stream: int) -> Grouping:
+        params = sample.params
+        if self._layout.shares_order:
+            params.sorts_queries = True
+            return shared_grouping(self._spec, self._sort(params, params.keys, params.key_heads, stream))
+        key_order = self._sort(params, params.keys, params.key_heads, stream)
+        params.sorts_keys = False
+        params.sorts_queries = True
+        return Grouping(self._sort(params, params.queries, params.heads, stream), key_order)
+
+    def _sort(self, params: RegroupParams, side: Tokens, heads: int, stream: int) -> Tensor:
+        order = torch.empty(params.batches, heads, side.count, dtype=torch.int32, device=self._spec.device)
+        params.order = View.of(order)
+        all_heads = params.batches * heads
+        segments = all_heads * ceil_div(side.count, SEGMENT)
+        scratch = Scratch()
+        scratch.reserve(order.numel() * SKETCH_FEATURES * 2, "sketches")
+        scratch.reserve(order.numel() * 2 * 4, "orders")
+        scratch.reserve(order.numel(), "bins")
+        scratch.reserve(segments * SPLIT_THREADS * 4, "histograms")
+        _memory = scratch.allocate(params, order.device)
+
+        self._launch("sketch_tokens", params, stream, all_heads * ceil_div(side.count, SKETCH_TOKENS), SKETCH_THREADS)
+        params.level = 0
+        while SEGMENT << params.level < side.routed:
+            self._launch("bin_long_runs", params, stream, segments, SPLIT_THREADS)
+            self._launch("partition_long_runs", params, stream, segments, SPLIT_THREADS)
             params.level += 1
-        orders = query_scratch[1][params.level % 2], key_scratch[1][params.level % 2]
-        if not layout.summary_tiles:
-            return Grouping(*orders)
-        key_weights, summary_bias = floats[2:]
-        self._module.launch("fit_summaries", params, stream, ceil_div(summary_bias.numel(), FIT_WARPS), 32 * FIT_WARPS)
-        return Grouping(*orders, key_weights, summary_bias)
+        self._launch("sort_segments", params, stream, segments, SPLIT_THREADS)
+        return order
 
-
-def _scratch(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Sketches and then bins; and the two orders."""
-    size = x.shape[:3].numel() * (PROBES + 2)
-    return x.new_empty(size, dtype=torch.uint8), x.new_empty(2, *x.shape[:3], dtype=torch.int32)
-
-
-def _operand(x: Tensor, blocks: Blocks, bias: View, sketches: Tensor, orders: Tensor) -> RegroupOperand:
-    return RegroupOperand(
-        x=View.of(x),
-        bias=bias,
-        sketches=sketches.data_ptr(),
-        orders=orders.data_ptr(),
-        bins=sketches.data_ptr() + x.shape[:3].numel() * PROBES,
-        pinned=Pinned.of(blocks),
-        heads=x.shape[1],
-        tokens=blocks.tokens,
-        free_tokens=blocks.free_tokens,
-        block_size=blocks.size,
-    )
+    def _launch(self, kernel: str, params: RegroupParams, stream: int, ctas: int, threads: int) -> None:
+        self._module.launch(kernel, params, stream, ctas, threads, self._smem_bytes[kernel])

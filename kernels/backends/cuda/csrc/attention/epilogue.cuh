@@ -4,7 +4,8 @@
 #include "linear/epilogue.cuh"
 
 // What subtracting K's mean took from every score of a row.
-DEV float k_mean_score(const Params& params, const WorkTile& work, const ChannelStats& stats, int row) {
+template <typename Work>
+DEV float k_mean_score(const Params& params, const Work& work, const ChannelStats& stats, int row) {
   const RowFragment q = load_row_fragment(work.q_row(params, row), params.row_chunks);
   const RowFragment k_mean = load_row_fragment((const char*)stats.k_mean, ROW_CHUNKS);
   float score = 0;
@@ -14,7 +15,8 @@ DEV float k_mean_score(const Params& params, const WorkTile& work, const Channel
   return warp_reduce<1, 4>(score, Sum()) * params.scale;
 }
 
-DEV void epilogue(const Params& params, const WorkTile& work, const Softmax& softmax) {
+template <typename Work>
+DEV void epilogue(const Params& params, const Work& work, const Softmax& softmax) {
   const ChannelStats& stats = params.channel_stats_of(work.queries.batch, params.key_head(work.head));
   const int row = lane_row();
   const int tokens[2] = {work.token(params, row), work.token(params, row + 8)};
@@ -23,7 +25,7 @@ DEV void epilogue(const Params& params, const WorkTile& work, const Softmax& sof
   const float own_lse_log2 = softmax.row_ref_log2 + (log2_fast(own_row_sum) - P_MAX_LOG2);
   const float row_sum[2] = {Softmax::broadcast_row(own_row_sum, 0), Softmax::broadcast_row(own_row_sum, 1)};
 
-  const bool has_linear = SUPPORTS_SPARSE && params.linear.bias;
+  const bool has_linear = Work::MAY_HAVE_LINEAR && params.linear.bias;
   LinearEpilogue linear;
   if (has_linear) {
     UNROLL
@@ -33,7 +35,6 @@ DEV void epilogue(const Params& params, const WorkTile& work, const Softmax& sof
     }
   }
 
-  // quantise_v (prepare/kv_quantise.cuh) ordered the channels so that each lane holds whole chunks.
   UNROLL
   for (int i = 0; i < LANE_CHUNKS; i++) {
     const int chunk = 4 * i + opaque(threadIdx.x) % 4;
@@ -50,7 +51,7 @@ DEV void epilogue(const Params& params, const WorkTile& work, const Softmax& sof
       const float inv_sum = __fdividef(1.f, row_sum[r]);
       UNROLL
       for (int j = 0; j < 8; j++)
-        o[r][j] = fmaf(softmax.acc_o[4 * (i / 2 * 8 + j) + 2 * r + i % 2] * inv_sum, v_scale[j], v_offset[j]);
+        o[r][j] = fmaf(softmax.acc_o[Softmax::acc_index(r, i, j)] * inv_sum, v_scale[j], v_offset[j]);
     }
     if (has_linear) linear.add_to_output(o, params.linear, work.queries.batch, params.key_head(work.head), i);
     UNROLL

@@ -56,7 +56,7 @@ struct TileLoader {
 KERNEL(THREADS, 1)
 void attention_fwd(const __grid_constant__ Params params) {
   const WorkTile work(params, blockIdx.x);
-  if (work.is_empty()) return;
+  if (work.is_empty(params)) return;
 
   // Prologue: load the first tile, and quantise Q meanwhile.
   const KeyBlockList key_blocks = work.key_blocks(params);

@@ -3,7 +3,7 @@
 // The consumers are not synchronised, so one's softmax overlaps the others' MMAs.
 #include "attention/epilogue.cuh"
 #include "attention/load_q.cuh"
-#include "ptx/sm90.cuh"
+#include "attention/pipeline_sm90.cuh"
 
 constexpr int CONSUMERS = BLOCK_M / 64;
 constexpr int THREADS = 128 * (CONSUMERS + 1);
@@ -12,35 +12,16 @@ constexpr int CONSUMER_REGISTERS = CONSUMERS == 1 ? 216 : CONSUMERS == 2 ? 232 :
 static_assert(CTAS_PER_SM * 128 * (PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS) <= 65536,
               "CTAS_PER_SM must leave each warpgroup its registers, or the consumers wait for ever");
 
-// Shared memory holds the pipeline's stages, each a tile and its two barriers, and then Q if Q_IN_SMEM.
-constexpr int STAGE_BYTES = TILE_BYTES + CORE_BYTES;
+// Shared memory holds the pipeline's stages, and then Q if Q_IN_SMEM.
+using Pipeline = StageRing<TILE_BYTES>;
 static_assert(WGMMA, "WGMMA must be 1: this kernel reads tiles that were packed for wgmma");
-static_assert(STAGES * STAGE_BYTES + Q_SMEM_BYTES == SMEM_BYTES, "config.py must agree");
-
-struct Pipeline {
-  u32 tile = smem_base();
-  u32 stages_left = STAGES;
-  u32 phase = 0;
-
-  DEV u32 full_barrier() const { return tile + TILE_BYTES; }
-  DEV u32 empty_barrier() const { return tile + TILE_BYTES + 8; }
-
-  DEV void advance() {
-    tile += STAGE_BYTES;
-    stages_left--;
-    if (stages_left == 0) {
-      tile -= STAGES * STAGE_BYTES;
-      stages_left = STAGES;
-      phase ^= 1;
-    }
-  }
-};
+static_assert(Pipeline::BYTES + Q_SMEM_BYTES == SMEM_BYTES, "config.py must agree");
 
 DEV void producer(const Params& params) {
   Pipeline pipeline;
   for (int index = blockIdx.x; index < WorkTile::count(params); index += gridDim.x) {
     const WorkTile work(params, index);
-    if (work.is_empty()) continue;
+    if (work.is_empty(params)) continue;
 
     // The producer runs ahead of the consumers, so these queries are in the cache by the time they are needed.
     _Pragma("unroll 1")
@@ -55,8 +36,9 @@ DEV void producer(const Params& params) {
       const KeyBlockList key_blocks = work.key_blocks(params);
       _Pragma("unroll 1")
       for (int step = 0; step < key_blocks.num_steps; step++) {
-        const char* tile = tiles + (i64)key_blocks.n_block(step) * TILE_BYTES;
+        const char* tile = tiles + (i64)key_blocks.n_block(step) * TILE_STRIDE;
         mbarrier_wait(pipeline.empty_barrier(), pipeline.phase ^ 1);
+        mbarrier_arrive_expect_tx(pipeline.full_barrier(), TILE_BYTES);
         cp_async_bulk(pipeline.tile, tile, TILE_BYTES, pipeline.full_barrier());
         pipeline.advance();
       }
@@ -70,7 +52,7 @@ DEV void consumer(const Params& params) {
   QFragment q;
   for (int index = blockIdx.x; index < WorkTile::count(params); index += gridDim.x) {
     const WorkTile work(params, index);
-    if (work.is_empty()) continue;
+    if (work.is_empty(params)) continue;
 
     // Prologue: quantise Q.
     const KeyBlockList key_blocks = work.key_blocks(params);
@@ -115,17 +97,9 @@ DEV void consumer(const Params& params) {
 
 KERNEL(THREADS, CTAS_PER_SM)
 void attention_fwd(const __grid_constant__ Params params) {
-  if (threadIdx.x == 0) {
-    for (Pipeline pipeline; pipeline.phase == 0; pipeline.advance()) {
-      mbarrier_init(pipeline.full_barrier(), 1);
-      mbarrier_init(pipeline.empty_barrier(), 128 * CONSUMERS);
-    }
-    fence_proxy_async();
-  }
-  __syncthreads();
+  Pipeline::init(128 * CONSUMERS);
 
-  // The shuffle tells the compiler that a warp never diverges here.
-  const int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0);
+  const int warp = warp_index();
   if (warp >= 4 * CONSUMERS) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp == 4 * CONSUMERS) producer(params);

@@ -3,32 +3,21 @@
 #include "attention/scheduler.cuh"
 #include "layout/hadamard.cuh"
 
-// Q is negated: the best key then has the lowest score, and any other key's distance from it is one addition.
-// Returns each row's q_scale_log2. Times K's scale, that turns an integer score into log2 units.
-DEV float2 load_and_quantise_q(const Params& params, const WorkTile& work, u32 (&operands)[HEAD_DIM / 8]) {
+// Returns each row's q_scale_log2: see quantise_q.
+template <typename Work>
+DEV float2 load_and_quantise_q(const Params& params, const Work& work, u32 (&operands)[HEAD_DIM / 8],
+                               float min_scale_log2 = 0) {
   RowFragment rows[2];
   UNROLL
   for (int r = 0; r < 2; r++)
     rows[r] = load_row_fragment(work.q_row(params, lane_row() + 8 * r), params.row_chunks);
-  float x[2][LANE_CHANNELS];
-  float q_scale[2];
-  hadamard_rotate(x, rows);
-  UNROLL
-  for (int r = 0; r < 2; r++) {
-    q_scale[r] = warp_reduce<1, 4>(int8_scale(x[r]), Max());
-    const float inv_scale = __fdividef(params.scale < 0 ? 1.f : -1.f, q_scale[r]);
-    UNROLL
-    for (int i = 0; i < HEAD_DIM / 16; i++)
-      operands[2 * i + r] = pack_int8x4(x[r] + 4 * i, inv_scale);
-  }
-  // The two rotations together multiply a score by HEAD_DIM.
-  const float scale_log2 = fabsf(params.scale) * (LOG2_E / HEAD_DIM);
-  return {q_scale[0] * scale_log2, q_scale[1] * scale_log2};
+  return quantise_q(operands, rows, params.scale, min_scale_log2);
 }
 
 // Each thread has 16 bytes in a row: the first row for its scales, and the others for its operands.
 constexpr int Q_SMEM_ROW_BYTES = 16 * 2 * BLOCK_M;
 constexpr int Q_SMEM_BYTES = Q_IN_SMEM * (HEAD_DIM / 32 + 1) * Q_SMEM_ROW_BYTES;
+static_assert(SMEM_BYTES % 32 == 0, "SMEM_BYTES must be a multiple of 32: is_odd_lane reads an address");
 
 // A thread's quantised queries. Where there are too few registers to hold them through a tile (Q_IN_SMEM), they wait at
 // the end of shared memory and come back into the registers that the probabilities have just left.

@@ -7,6 +7,8 @@ static_assert(BLOCK_M == 64 || BLOCK_M == 128 || BLOCK_M == 192, "BLOCK_M must b
 static_assert(HAS_MASK || ONES_IN_TILE, "HAS_MASK must be set unless the tile's ones hide its padding");
 
 constexpr int TILE_BYTES = HAS_MASK ? TILE_BYTES_WITH_BIAS : TILE_BYTES_WITHOUT_BIAS;
+// Units are packed with a bias, whether or not this kernel reads it.
+constexpr int TILE_STRIDE = GATHERED ? TILE_BYTES_WITH_BIAS : TILE_BYTES;
 // Block lists, and what only sparse calls have, are for blocks of 64 or 128 queries.
 constexpr bool SUPPORTS_SPARSE = BLOCK_M <= 128;
 
@@ -31,6 +33,7 @@ struct KeyBlockList {
 // Query blocks vary fastest, so the blocks that run together share one head's tiles in the L2 cache.
 // They run backwards, so that under a causal mask the longest start first.
 struct WorkTile {
+  static constexpr bool MAY_HAVE_LINEAR = SUPPORTS_SPARSE;
   int head;
   int m_block;
   SeqInfo queries, keys;
@@ -64,7 +67,10 @@ struct WorkTile {
     m_block = block - queries.first_block;
   }
 
-  DEV bool is_empty() const { return HAS_MASK && (m_block < 0 || m_block * BLOCK_M >= queries.length); }
+  DEV bool is_empty(const Params& params) const {
+    if (GATHERED) return __ldg((const float*)params.skipped_heads.row(queries.batch, head, 0));
+    return HAS_MASK && (m_block < 0 || m_block * BLOCK_M >= queries.length);
+  }
 
   DEV const char* kv_tiles(const Params& params) const { return params.tile(params.key_head(head), keys.first_block); }
 

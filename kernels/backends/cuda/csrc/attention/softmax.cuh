@@ -81,7 +81,9 @@ struct Softmax {
     masked = HAS_MASK && (masked || header.has_bias);
 #if ONES_IN_TILE
     if (!masked) {
-      update_row_ref(compute_probs_from_bits(probs, scores, scale_log2, odd_lane), header);
+      ScorePairs pairs;
+      pack_scores(pairs, scores);
+      update_row_ref(compute_probs_from_bits<true>(probs, pairs, scale_log2, odd_lane), header);
       return;
     }
 #endif
@@ -144,6 +146,9 @@ struct Softmax {
   DEV float whole_row_sum() const {
     return ROW_SUM_BY_MMA ? row_sum : row_sum + __shfl_xor_sync(FULL_MASK, row_sum, 2);
   }
+
+  // Where acc_o has element j of the lane's i-th chunk of row r, which is chunk 4i + t of the output (v_channel).
+  DEV static constexpr int acc_index(int r, int i, int j) { return 4 * (i / 2 * 8 + j) + 2 * r + i % 2; }
 
   // x of row r, from the lane that keeps that row.
   DEV static float broadcast_row(float x, int r) { return __shfl_sync(FULL_MASK, x, r, 2); }

@@ -29,16 +29,60 @@ DEV u32 prob_bytes(u32 distances, u16 negated_slope) {
   return bytes;
 }
 
-// Returns the best score, in log2 units, of an even lane's first row or an odd lane's second.
-DEV float compute_probs_from_bits(Probs& probs, const Scores& scores, const float (&scale_log2)[2], bool odd_lane) {
-  // Without its lowest byte, which lies under INT8's own noise, a score fits 16 bits and two share an instruction.
-  u32 pairs[2][LANE_SCORES / 4];
-  u32 lowest[2];
+// Without its lowest byte, which lies under INT8's own noise, a score fits 16 bits and two share an instruction.
+typedef u32 ScorePairs[2][LANE_SCORES / 4];
+
+DEV void pack_scores(ScorePairs& pairs, const Scores& scores) {
   UNROLL
   for (int r = 0; r < 2; r++) {
     UNROLL
     for (int j = 0; j < LANE_SCORES / 4; j++)
       pairs[r][j] = __byte_perm(scores[4 * j + 2 * r], scores[4 * j + 2 * r + 1], 0x6521);
+  }
+}
+
+// A key's penalty is how far its bias lies under the tile's largest, in log2 units times PENALTY_UNIT, as fp16.
+// Multiplied by a row's scale in the same unit, it is a multiple of 2^-24, whose bits are an integer score again.
+// That holds up to 2047, which at MIN_PENALISED_SLOPE is 32 log2 units. An infinite penalty saturates at 15,360.
+constexpr float PENALTY_UNIT = 0x1p-12f;
+constexpr float MIN_PENALISED_SLOPE = 2 * GENTLE_SLOPE;
+
+// Where lane t of a quad finds the penalties of its j-th pair of keys.
+DEV int penalty_offset(int t, int j) { return 4 * (j / 4 * 16 + t * 4 + j % 4); }
+
+DEV u32 mul_sat_f16x2(u32 a, u32 b) {
+  u32 y;
+  asm("mul.rn.sat.f16x2 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
+  return y;
+}
+
+DEV void add_penalties(ScorePairs& pairs, const float (&scale_log2)[2], u32 penalties) {
+  u32 factors[2];
+  UNROLL
+  for (int r = 0; r < 2; r++) {
+    // Never zero, which would lose an infinite penalty.
+    const float factor = fmaxf(__fdividef(PENALTY_UNIT / 256, scale_log2[r]), 0x1p-24f);
+    const float both[2] = {factor, factor};
+    factors[r] = pack_f16x2(both);
+  }
+  UNROLL
+  for (int first = 0; first < LANE_SCORES / 4; first += 4) {
+    u32 four[4];
+    ld_shared_b32x4(four, penalties + penalty_offset(threadIdx.x % 4, first));
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+      u32& pair = pairs[i % 2][first + i / 2];
+      pair = add_s16x2(pair, mul_sat_f16x2(four[i / 2], factors[i % 2]));
+    }
+  }
+}
+
+// Returns the best score, in log2 units, of an even lane's first row or an odd lane's second. It uses up the pairs.
+template <bool MAY_BE_GENTLE>
+DEV float compute_probs_from_bits(Probs& probs, ScorePairs& pairs, const float (&scale_log2)[2], bool odd_lane) {
+  u32 lowest[2];
+  UNROLL
+  for (int r = 0; r < 2; r++) {
     lowest[r] = pairs[r][0];
     UNROLL
     for (int j = 1; j < LANE_SCORES / 4; j++)
@@ -58,7 +102,7 @@ DEV float compute_probs_from_bits(Probs& probs, const Scores& scores, const floa
 
   float slopes[2] = {fminf(8 * 256 * scale_log2[0], 128.f), fminf(8 * 256 * scale_log2[1], 128.f)};
   // At a gentle slope, distances past 2047 still have some probability: count them in eights.
-  if (__any_sync(FULL_MASK, fminf(slopes[0], slopes[1]) < GENTLE_SLOPE)) {
+  if (MAY_BE_GENTLE && __any_sync(FULL_MASK, fminf(slopes[0], slopes[1]) < GENTLE_SLOPE)) {
     UNROLL
     for (int r = 0; r < 2; r++) {
       const bool gentle = slopes[r] < GENTLE_SLOPE;

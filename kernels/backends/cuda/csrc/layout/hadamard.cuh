@@ -59,3 +59,29 @@ DEV float int8_scale(const float (&x)[LANE_CHANNELS]) {
     amax = max_or_nan(amax, fabsf(x[i]));
   return fmaf(amax, 0.f, amax * (1.f / 127));
 }
+
+// Rotates a lane's two rows of Q and rounds them to INT8 A operands. Q is negated: the best key then has the lowest
+// score, and any other key's distance from it is one addition.
+// Returns each row's q_scale_log2. Times K's scale, that turns an integer score into log2 units.
+// Rows whose own would be under `min_scale_log2` are rounded more coarsely.
+DEV float2 quantise_q(u32 (&operands)[HEAD_DIM / 8], const RowFragment (&rows)[2], const float& softmax_scale,
+                      float min_scale_log2 = 0) {
+  // The two rotations together multiply a score by HEAD_DIM.
+  const auto scale_log2 = [&] { return fabsf(softmax_scale) * (LOG2_E / HEAD_DIM); };
+  float x[2][LANE_CHANNELS];
+  float q_scale[2];
+  bool is_raised[2];
+  hadamard_rotate(x, rows);
+  UNROLL
+  for (int r = 0; r < 2; r++) {
+    q_scale[r] = warp_reduce<1, 4>(int8_scale(x[r]), Max());
+    is_raised[r] = min_scale_log2 && q_scale[r] * scale_log2() < min_scale_log2;
+    float inv_scale = __fdividef(softmax_scale < 0 ? 1.f : -1.f, q_scale[r]);
+    if (is_raised[r]) inv_scale = __fdividef(softmax_scale < 0 ? scale_log2() : -scale_log2(), min_scale_log2);
+    UNROLL
+    for (int i = 0; i < HEAD_DIM / 16; i++)
+      operands[2 * i + r] = pack_int8x4(x[r] + 4 * i, inv_scale);
+  }
+  return {is_raised[0] ? min_scale_log2 : q_scale[0] * scale_log2(),
+          is_raised[1] ? min_scale_log2 : q_scale[1] * scale_log2()};
+}

@@ -7,7 +7,8 @@
 //   header  a TileHeader, padded to CORE_BYTES
 //   bias    only for a kernel with HAS_MASK: a float per key, in log2 units
 //
-// K, V and the ones are stored as core matrices of 8 rows x 16 bytes, in row-major order of core matrices.
+// K, V and the ones are stored as core matrices of 8 rows x 16 bytes. They lie in row-major order, but with
+// GATHERED, V's and the ones' lie in column-major order: a unit of 16 keys is then one piece of K and one of V.
 #pragma once
 #include "ptx/convert.cuh"
 
@@ -26,9 +27,14 @@ static_assert(BLOCK_N == 64 || BLOCK_N == 128, "BLOCK_N must be 64 or 128");
 constexpr int V_BYTES = PV == PV_FP16 ? 2 : 1;
 constexpr int CORE_BYTES = 128;
 
-constexpr int TILE_V_OFFSET = BLOCK_N * HEAD_DIM;
-constexpr int TILE_ONES_OFFSET = TILE_V_OFFSET + HEAD_DIM * BLOCK_N * V_BYTES;
-constexpr int TILE_HEADER_OFFSET = TILE_ONES_OFFSET + ONES_IN_TILE * 8 * BLOCK_N;
+constexpr int UNIT = 16;
+constexpr int TILE_UNITS = BLOCK_N / UNIT;
+constexpr int V_COLUMN_BYTES = (HEAD_DIM / 8 + ONES_IN_TILE) * CORE_BYTES;
+constexpr int K_UNIT_BYTES = UNIT * HEAD_DIM;
+constexpr int V_UNIT_BYTES = V_BYTES * V_COLUMN_BYTES;
+
+constexpr int TILE_V_OFFSET = TILE_UNITS * K_UNIT_BYTES;
+constexpr int TILE_HEADER_OFFSET = TILE_V_OFFSET + TILE_UNITS * V_UNIT_BYTES;
 constexpr int TILE_BIAS_OFFSET = TILE_HEADER_OFFSET + CORE_BYTES;
 constexpr int TILE_BYTES_WITHOUT_BIAS = TILE_BIAS_OFFSET;
 constexpr int TILE_BYTES_WITH_BIAS = TILE_BIAS_OFFSET + 4 * BLOCK_N;
@@ -45,6 +51,24 @@ DEV TileHeader load_header(u32 tile) {
   const float2 second = ld_shared_f32x2(tile + TILE_HEADER_OFFSET + 8);
   return {first.x, first.y, second.x, second.y};
 }
+
+// The bytes from one core matrix of a GEMM's B operand to the next: along its rows (N), and along its columns (K).
+struct KLayout {
+  static constexpr int N_STRIDE = 8 * HEAD_DIM;
+  static constexpr int K_STRIDE = CORE_BYTES;
+};
+
+struct VLayout {
+  static constexpr int N_STRIDE = GATHERED ? CORE_BYTES : 8 * BLOCK_N * V_BYTES;
+  static constexpr int K_STRIDE = GATHERED ? V_COLUMN_BYTES : CORE_BYTES;
+};
+
+// The channel in row g of V's n-th row of core matrices. In this order each lane of an attention kernel ends up with
+// whole chunks of the output.
+DEV int v_channel(int n, int g) { return 8 * (n / 8 * 8 + g / 2 + g % 2 * 4) + n % 8; }
+
+// The i-th of the four keys of a unit that lane t of a quad holds, as scores leave the tensor cores.
+DEV int quad_key(int t, int i) { return 2 * t + i % 2 + i / 2 * 8; }
 
 // A lane's fragments: its scores, its probabilities as A operands, and its share of one tile's P V.
 // With ROW_SUM_BY_MMA, the last four accumulators hold P's row sums.
@@ -78,4 +102,11 @@ DEV void pack_pv_operand(u32 (&words)[V_BYTES], const float (&x)[4]) {
   } else {
     words[0] = pack_e4m3x4(x);
   }
+}
+
+// Stores a lane's rounded values in the n-th row of core matrices of a unit's V.
+DEV void store_v_operand(char* unit_v, int n, const u32 (&words)[V_BYTES]) {
+  UNROLL
+  for (int i = 0; i < V_BYTES; i++)
+    ((u32*)(unit_v + i * VLayout::K_STRIDE + n * VLayout::N_STRIDE))[threadIdx.x % 32] = words[i];
 }

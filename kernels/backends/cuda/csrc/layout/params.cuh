@@ -53,6 +53,7 @@ struct __align__(16) ChannelStats {
   float v_scale[HEAD_DIM];
   float v_offset[HEAD_DIM];  // what the epilogue adds back
   float visible_keys;
+  float k_scale;  // of every tile, where tiles are gathered
 };
 
 // Per key head, each is a [HEAD_DIM][tile_slots] array. VISIBLE_KEYS fills only channel 0.
@@ -79,7 +80,7 @@ struct Params {
   View k_summaries, v_summaries;  // each key tile as one token
   View summary_bias;              // that token's bias
   View query_order, key_order;    // an int per position: the token there
-  View key_weights;               // a float per position: its weight in its summary, if not an equal one
+  View skipped_heads;             // with GATHERED, a float per head: not 0 for those that are left out
   LinearParams linear;
   Pinned pinned_queries, pinned_keys;
   Sequences queries, keys;

@@ -1,6 +1,7 @@
 // The keys' half of SLA's linear branch: features(K)^T V, and the features' own sums.
 // Each CTA sums one split of one head's tokens. The queries' half is linear/epilogue.cuh.
 #include "linear/feature_maps.cuh"
+#include "ptx/copy.cuh"
 
 static_assert(KV_SUMS_THREADS == 2 * HEAD_DIM, "KV_SUMS_THREADS must give each warp 16 features");
 constexpr int TOKENS_PER_STEP = KV_SUMS_THREADS / 4;
@@ -17,14 +18,6 @@ struct KvSumsParams {
   int feature_map;
   int channels;
 };
-
-// Tokens are the rows in shared memory, and the MMAs sum over them.
-DEV void ldmatrix_x4_trans(u32 (&x)[4], const Chunk* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-               : "r"((u32)__cvta_generic_to_shared(row))
-               : "memory");
-}
 
 KERNEL(KV_SUMS_THREADS, 512 / KV_SUMS_THREADS)
 void linear_kv_sums(const __grid_constant__ KvSumsParams params) {

@@ -76,15 +76,12 @@ DEV void quantise_v(const Params& params, const KeyTile& tile, const View& v, co
   const int t = lane % 4;
   char* packed = params.tile(tile.head, tile.slot);
   const float* scales = params.channel_stats_of(tile.batch, tile.head).v_scale;
-  // The channel in row g of the n-th row of core matrices.
-  const auto channel_of = [&](int n) { return 8 * (n / 8 * 8 + g / 2 + g % 2 * 4) + n % 8; };
-  // Stores four keys' values in that row, and returns their sum as rounded.
+  const auto channel_of = [&](int n) { return v_channel(n, g); };
+  // Stores four keys' values in the n-th row of core matrices, and returns their sum as rounded.
   const auto store = [&](int n, const float (&four)[4]) {
     u32 words[V_BYTES];
     pack_pv_operand(words, four);
-    UNROLL
-    for (int i = 0; i < V_BYTES; i++)
-      ((u32*)(packed + TILE_V_OFFSET + ((n * PREPARE_WARPS + warp) * V_BYTES + i) * CORE_BYTES))[lane] = words[i];
+    store_v_operand(packed + TILE_V_OFFSET + warp * V_BYTES * VLayout::K_STRIDE, n, words);
     return sum_pv_operand(words);
   };
 
@@ -93,11 +90,11 @@ DEV void quantise_v(const Params& params, const KeyTile& tile, const View& v, co
   float visible[4];
   UNROLL
   for (int i = 0; i < 4; i++)
-    visible[i] = tile.padded_bias(bias, 16 * warp + 2 * t + i % 2 + i / 2 * 8) != MINUS_INFINITY;
+    visible[i] = tile.padded_bias(bias, UNIT * warp + quad_key(t, i)) != MINUS_INFINITY;
   const char* rows[4];
   UNROLL
   for (int i = 0; i < 4; i++)
-    rows[i] = tile.row(v, 16 * warp + 2 * t + i % 2 + i / 2 * 8);
+    rows[i] = tile.row(v, UNIT * warp + quad_key(t, i));
   UNROLL
   for (int i = 0; i < 4; i++) {
     UNROLL

@@ -70,16 +70,8 @@ void kv_tile_stats(const __grid_constant__ Params params) {
     k[r] = load_chunk(params.k.row(tile.batch, tile.head, tokens[r]), chunk, visible[r] ? params.row_chunks : 0);
     v[r] = load_chunk(params.v.row(tile.batch, tile.head, tokens[r]), chunk, visible[r] ? params.row_chunks : 0);
   }
-  float key_weights[THREAD_ROWS];
-  UNROLL
-  for (int r = 0; r < THREAD_ROWS; r++) {
-    key_weights[r] = params.key_weights.data && visible[r]
-                         ? __ldg((const float*)params.key_weights.row(tile.batch, tile.head,
-                                                                      tile.first + first_row + r * ROW_STRIDE))
-                         : 0;
-  }
 
-  // Count the visible keys. A plain summary weighs as much as they do together.
+  // Count the visible keys. A summary weighs as much as they do together.
   float visible_keys = 0;
   float summary_weight = 0;
   UNROLL
@@ -92,7 +84,7 @@ void kv_tile_stats(const __grid_constant__ Params params) {
   summary_weight = warp_reduce<1, 32>(summary_weight, Sum());
   if (threadIdx.x == 0) {
     params.tile_stat(tile.head, VISIBLE_KEYS, 0)[tile.slot] = visible_keys;
-    if (params.summary_tiles && !params.key_weights.data) {
+    if (params.summary_tiles) {
       *(float*)params.summary_bias.row(tile.batch, tile.head, tile.n_block) = log2_fast(summary_weight);
     }
   }
@@ -136,31 +128,7 @@ void kv_tile_stats(const __grid_constant__ Params params) {
     for (int r = 1; r < ROW_STRIDE; r++)
       result = is_mean ? result + partial[which][r][channel] : fmaxf(result, partial[which][r][channel]);
     params.tile_stat(tile.head, which, channel)[tile.slot] = result;
-    if (is_mean && params.summary_tiles && !params.key_weights.data) store_summary(which, channel, result);
-  }
-  if (!params.key_weights.data) return;
-
-  // A regrouped tile's summary is a weighted mean instead.
-  __syncthreads();
-  UNROLL
-  for (int i = 0; i < 8; i++) {
-    float k_mean = 0;
-    float v_mean = 0;
-    UNROLL
-    for (int r = 0; r < THREAD_ROWS; r++) {
-      k_mean = fmaf(element(k[r], i), key_weights[r], k_mean);
-      v_mean = fmaf(element(v[r], i), key_weights[r], v_mean);
-    }
-    partial[K_MEAN][first_row][8 * chunk + i] = k_mean;
-    partial[V_MEAN][first_row][8 * chunk + i] = v_mean;
-  }
-  __syncthreads();
-  for (int i = threadIdx.x; i < 2 * HEAD_DIM; i += PREPARE_THREADS) {
-    float mean = 0;
-    UNROLL
-    for (int r = 0; r < ROW_STRIDE; r++)
-      mean += partial[i / HEAD_DIM][r][i % HEAD_DIM];
-    store_summary(i / HEAD_DIM, i % HEAD_DIM, mean);
+    if (is_mean && params.summary_tiles) store_summary(which, channel, result);
   }
 }
 

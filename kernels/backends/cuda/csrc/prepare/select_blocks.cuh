@@ -40,12 +40,6 @@ DEV void sum_queries(const Params& params, int batch, int head, int m_block, flo
   }
 }
 
-// Unsigned integers that sort as the floats do.
-DEV u32 to_radix_key(float score) {
-  const u32 bits = __float_as_uint(score + 0.f);
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
 DEV int count_at_least(const u32* radix_keys, int tiles, u32 threshold) {
   int count = 0;
   for (int tile = threadIdx.x % 32; tile < tiles; tile += 32)
@@ -56,18 +50,15 @@ DEV int count_at_least(const u32* radix_keys, int tiles, u32 threshold) {
 // Appends the tiles of the lanes that select theirs, and returns those lanes.
 DEV u32 append(u32* list, int& count, bool selected, u32 tile) {
   const u32 lanes = __ballot_sync(FULL_MASK, selected);
-  if (selected) list[1 + count + __popc(lanes & ((1u << threadIdx.x % 32) - 1))] = tile;
+  if (selected) list[1 + count + lanes_before(lanes)] = tile;
   count += __popc(lanes);
   return lanes;
 }
 
 // Keeps exactly kept_tiles, whatever the scores. Among equal scores the earlier tiles win.
 DEV void warp_topk(const Params& params, const u32* radix_keys, int tiles, u32* list) {
-  // Find the k-th largest, a bit at a time.
-  u32 threshold = 0;
-  for (u32 bit = 0x80000000; bit; bit /= 2) {
-    if (count_at_least(radix_keys, tiles, threshold | bit) >= params.kept_tiles) threshold |= bit;
-  }
+  const u32 threshold =
+      radix_select(params.kept_tiles, 1u << 31, [&](u32 least) { return count_at_least(radix_keys, tiles, least); });
 
   int ties_left = params.kept_tiles - (threshold == ~0u ? 0 : count_at_least(radix_keys, tiles, threshold + 1));
   int count = 0;
@@ -77,7 +68,7 @@ DEV void warp_topk(const Params& params, const u32* radix_keys, int tiles, u32* 
     const bool above = tile < tiles && radix_keys[tile] > threshold;
     const bool tied = tile < tiles && radix_keys[tile] == threshold;
     const u32 ties = __ballot_sync(FULL_MASK, tied);
-    const u32 kept_bits = append(list, count, above || (tied && __popc(ties & ((1u << lane) - 1)) < ties_left), tile);
+    const u32 kept_bits = append(list, count, above || (tied && lanes_before(ties) < ties_left), tile);
     ties_left -= __popc(ties);
     if (lane == 0 && params.summary_tiles) list[params.kept_bits_offset() + word] = kept_bits;
   }

@@ -15,6 +15,7 @@ static_assert(HEAD_DIM == 64 || HEAD_DIM == 128, "HEAD_DIM must be 64 or 128");
 #define ELEMENT "f16"
 #endif
 
+typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned u32;
 typedef unsigned long long u64;
@@ -56,6 +57,59 @@ DEV T warp_reduce(T x, Op op) {
   return x;
 }
 
+// The shuffle tells the compiler that a warp never diverges on this.
+DEV int warp_index() { return __shfl_sync(FULL_MASK, threadIdx.x / 32, 0); }
+
+// Sums x over the same lanes, with fewer shuffles: each of them is left with its own part of the sums, at the start
+// of x. The parts are in the order of the lanes.
+template <int FIRST, int END, int N>
+DEV void warp_reduce_scatter(float (&x)[N]) {
+  UNROLL
+  for (int bit = END / 2; bit >= FIRST; bit /= 2) {
+    const int half = N * bit / END;
+    const bool upper = threadIdx.x & bit;
+    UNROLL
+    for (int i = 0; i < N / 2; i++) {
+      if (i < half) x[i] = (upper ? x[i + half] : x[i]) + __shfl_xor_sync(FULL_MASK, upper ? x[i] : x[i + half], bit);
+    }
+  }
+}
+
+// The sum of x over the lanes before this one.
+template <typename T>
+DEV T warp_exclusive_sum(T x) {
+  T inclusive = x;
+  UNROLL
+  for (int step = 1; step < 32; step *= 2) {
+    const T earlier = __shfl_up_sync(FULL_MASK, inclusive, step);
+    if (threadIdx.x % 32 >= step) inclusive += earlier;
+  }
+  return inclusive - x;
+}
+
+// How many of a ballot's lanes come before this one.
+DEV int lanes_before(u32 ballot) { return __popc(ballot & ((1u << threadIdx.x % 32) - 1)); }
+
+// Unsigned integers that sort as the floats do.
+DEV u32 to_radix_key(float x) {
+  const u32 bits = __float_as_uint(x + 0.f);
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+// Searches a bit at a time for a threshold that exactly `wanted` keys reach. Where keys tie, it finds the highest
+// that at least as many reach. `count_at_least` counts the whole warp's keys.
+template <typename Count>
+DEV u32 radix_select(int wanted, u32 top_bit, Count count_at_least) {
+  u32 threshold = 0;
+  _Pragma("unroll 1")
+  for (u32 bit = top_bit; bit; bit /= 2) {
+    const int count = count_at_least(threshold | bit);
+    if (count >= wanted) threshold |= bit;
+    if (count == wanted) break;
+  }
+  return threshold;
+}
+
 struct Sum {
   DEV float operator()(float a, float b) const { return a + b; }
 };
@@ -90,10 +144,21 @@ DEV void fence_operand(float (&r)[N]) {
     asm volatile("" : "+f"(r[i])::"memory");
 }
 
-// The address of dynamic shared memory, in the shared window.
-DEV u32 smem_base() {
+// Dynamic shared memory, from this many bytes on.
+template <typename T>
+DEV T* dynamic_smem(u32 offset = 0) {
   extern __shared__ __align__(1024) char smem[];
-  return __cvta_generic_to_shared(smem);
+  return (T*)(smem + offset);
+}
+
+// Addresses in the shared window.
+DEV u32 smem_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+DEV u32 smem_base() { return smem_address(dynamic_smem<char>()); }
+
+// Unlike __syncthreads, it may be for some of the threads, and be reached from different places in the code.
+template <int THREADS>
+DEV void named_barrier_sync(int barrier = 1) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
 DEV float2 ld_shared_f32x2(u32 address) {

@@ -1,30 +1,15 @@
-// Thin wrappers of cp.async, ldmatrix and mma.sync, for Ampere and later cards. Addresses are in the shared window.
+// Thin wrappers of ldmatrix and mma.sync, for Ampere and later cards. Addresses are in the shared window.
 #pragma once
 #include "layout/kv_tile.cuh"
+#include "ptx/copy.cuh"
 
-DEV void cp_async_16(u32 dst, const char* src) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(dst), "l"(src) : "memory");
-}
-
-DEV void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all but the latest PENDING groups of copies.
-template <int PENDING>
-DEV void cp_async_wait() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
-// Unlike __syncthreads, it may be reached from different places in the code.
-template <int THREADS>
-DEV void named_barrier_sync() {
-  asm volatile("barrier.sync 1, %0;" ::"n"(THREADS) : "memory");
-}
-
-// Four adjacent core matrices, as the B operands of two MMAs.
+// Four core matrices that lie STRIDE bytes apart, as the B operands of two MMAs.
+template <int STRIDE>
 DEV void ldmatrix_x4(u32 (&b)[4], u32 address) {
+  const u32 lane = threadIdx.x % 32;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-               : "r"(address + threadIdx.x % 32 * 16));
+               : "r"(address + lane * 16 + lane / 8 * (STRIDE - CORE_BYTES)));
 }
 
 #define MMA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])
@@ -34,7 +19,7 @@ DEV void ldmatrix_x4(u32 (&b)[4], u32 address) {
                : MMA_INPUTS)
 
 // Each GEMM has N_TILES tiles of eight columns, and each tile has ACC_REGISTERS accumulators that start at ACC_INIT.
-struct MmaQK {
+struct MmaQK : KLayout {
   static constexpr int N_TILES = BLOCK_N / 8;
   static constexpr int ACC_REGISTERS = 4;
   static constexpr int ACC_INIT = MAGIC_BITS;
@@ -42,7 +27,7 @@ struct MmaQK {
   DEV static void mma(u32* c, const u32* a, const u32* b) { MMA_SYNC("m16n8k32.row.col.s32.s8.s8.s32", "r"); }
 };
 
-struct MmaPV {
+struct MmaPV : VLayout {
   static constexpr int N_TILES = HEAD_DIM / 8;
   static constexpr int ACC_REGISTERS = PV == PV_FP8_HALF ? 2 : 4;
   static constexpr int ACC_INIT = PV == PV_INT8 ? MAGIC_BITS : 0;
@@ -78,7 +63,7 @@ DEV void warp_gemm(Acc (&acc)[ACC_SIZE], const u32 (&a)[A_SIZE], u32 b_smem) {
       u32 b[INTERLEAVED][4];
       UNROLL
       for (int n = 0; n < INTERLEAVED; n++)
-        ldmatrix_x4(b[n], b_smem + ((first + n) * CORES_PER_ROW + core) * CORE_BYTES);
+        ldmatrix_x4<Mma::K_STRIDE>(b[n], b_smem + (first + n) * Mma::N_STRIDE + core * Mma::K_STRIDE);
       UNROLL
       for (int half = 0; half < 2; half++) {
         UNROLL

@@ -1,6 +1,7 @@
 // Thin wrappers of Hopper's mbarriers, bulk copies and wgmma. Addresses are in the shared window.
 #pragma once
 #include "layout/kv_tile.cuh"
+#include "ptx/copy.cuh"
 
 // wgmma names its shape and each of its registers, so every size needs its own line in the tables below.
 static_assert(BLOCK_N == 64 || BLOCK_N == 128, "BLOCK_N must be 64 or 128 on wgmma");
@@ -24,16 +25,17 @@ DEV void mbarrier_wait(u32 barrier, u32 phase) {
 // Makes earlier writes to shared memory visible to the bulk copies.
 DEV void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Arrives on the barrier, whose phase then completes when all the bytes have landed.
-DEV void cp_async_bulk(u32 dst, const char* src, int bytes, u32 barrier) {
+// The barrier's phase then completes when bulk copies have brought this many bytes.
+DEV void mbarrier_arrive_expect_tx(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+DEV void cp_async_bulk(u32 dst, const char* src, int bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                :
                : "r"(dst), "l"(src), "r"(bytes), "r"(barrier)
                : "memory");
 }
-
-DEV void prefetch_l2(const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 template <int REGISTERS>
 DEV void setmaxnreg_dec() {
@@ -51,8 +53,10 @@ DEV void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "mem
 
 // Describes unswizzled core matrices (layout/kv_tile.cuh), from column 32 x k_step on. The fields count 16 bytes:
 // the stride offset is at bit 32, the leading offset at bit 16 and the address at bit 0.
-DEV u64 make_smem_desc(u32 address, int row_bytes, int k_step) {
-  return (u64)(8 * row_bytes / 16) << 32 | (address / 16 + k_step * 2 * CORE_BYTES / 16 + (CORE_BYTES / 16 << 16));
+template <typename Layout>
+DEV u64 make_smem_desc(u32 address, int k_step) {
+  constexpr int K_STRIDE = Layout::K_STRIDE / 16;
+  return (u64)(Layout::N_STRIDE / 16) << 32 | (address / 16 + k_step * 2 * K_STRIDE + (K_STRIDE << 16));
 }
 
 // Operand lists. The accumulators come first, so the inputs' numbers depend on how many there are.
@@ -102,12 +106,12 @@ DEV u64 make_smem_desc(u32 address, int row_bytes, int k_step) {
 DEV void issue_gemm_qk(Scores& scores, u32 (&q)[HEAD_DIM / 8], u32 tile) {
   fence_operand(q);
   wgmma_fence();
-  asm volatile(WGMMA_ASYNC(0, QK_MMA) : QK_ACC("=", scores) : REGS4("r", q, 0), "l"(make_smem_desc(tile, HEAD_DIM, 0)));
+  asm volatile(WGMMA_ASYNC(0, QK_MMA) : QK_ACC("=", scores) : REGS4("r", q, 0), "l"(make_smem_desc<KLayout>(tile, 0)));
   UNROLL
   for (int k = 1; k < HEAD_DIM / 32; k++) {
     asm volatile(WGMMA_ASYNC(1, QK_MMA)
                  : QK_ACC("+", scores)
-                 : REGS4("r", q, 4 * k), "l"(make_smem_desc(tile, HEAD_DIM, k)));
+                 : REGS4("r", q, 4 * k), "l"(make_smem_desc<KLayout>(tile, k)));
   }
   wgmma_commit();
 }
@@ -118,12 +122,12 @@ DEV void issue_gemm_pv(TileAcc& acc, Probs& probs, u32 tile) {
   wgmma_fence();
   asm volatile(WGMMA_ASYNC(0, PV_MMA)
                : PV_ACC("=", acc)
-               : REGS4("r", probs, 0), "l"(make_smem_desc(tile + TILE_V_OFFSET, BLOCK_N, 0)));
+               : REGS4("r", probs, 0), "l"(make_smem_desc<VLayout>(tile + TILE_V_OFFSET, 0)));
   UNROLL
   for (int k = 1; k < BLOCK_N / 32; k++) {
     asm volatile(WGMMA_ASYNC(1, PV_MMA)
                  : PV_ACC("+", acc)
-                 : REGS4("r", probs, 4 * k), "l"(make_smem_desc(tile + TILE_V_OFFSET, BLOCK_N, k)));
+                 : REGS4("r", probs, 4 * k), "l"(make_smem_desc<VLayout>(tile + TILE_V_OFFSET, k)));
   }
   wgmma_commit();
 }

@@ -1,142 +1,73 @@
-// Describes each token by its scores against a sample of the other operand's tokens, rounded to bytes.
-// A CTA takes SKETCH_TOKENS tokens of one head.
+// Describes each token by its scores against the probes. A CTA takes SKETCH_TOKENS tokens of one head: its even warps
+// write their features as queries, and its odd warps those as keys.
 #pragma once
-#include "layout/fragment.cuh"
 #include "regroup/params.cuh"
 
-static_assert(SKETCH_THREADS == 4 * PROBES, "SKETCH_THREADS must give each probe four threads");
-constexpr int SKETCH_WARPS = SKETCH_THREADS / 32;
-// One standard deviation of the scores, in a sketch's integers.
-constexpr float SKETCH_STDDEV = 28;
+static_assert(SKETCH_THREADS % 64 == 0, "SKETCH_THREADS must be pairs of warps");
 
-// A masked key reads as zeros, so that what it holds changes nothing.
-DEV RowFragment load_visible(const RegroupParams& params, const RegroupOperand& operand, int batch, int head,
-                             int token) {
-  return load_row_fragment(operand.x.row(batch, head, token),
-                           operand.bias_of(batch, head, token) == MINUS_INFINITY ? 0 : params.row_chunks);
+// Whether the head attends so much to each token's neighbours that no order would beat the given one.
+DEV bool is_local(const RegroupParams& params, int batch, int head) {
+  if (!params.rows) return false;
+  const AttentionRow* rows = params.rows + ((i64)batch * params.heads + head) * params.num_rows;
+  float near = 0;
+  float others = 0;
+  for (int i = threadIdx.x % 32; i < params.num_rows; i += 32) {
+    near += rows[i].near_share;
+    others += 1 - rows[i].own_share;
+  }
+  return warp_reduce<1, 32>(near, Sum()) > LOCAL_SHARE * warp_reduce<1, 32>(others, Sum());
 }
 
-template <int USED_PROBES>
-DEV void sketch(const RegroupParams& params) {
-  constexpr int LANE_USED = USED_PROBES / 4;
-  __shared__ Chunk probes[USED_PROBES / 8][LANE_CHUNKS][32];
-  __shared__ float warp_sums[SKETCH_WARPS][USED_PROBES];
-  __shared__ float warp_squares[SKETCH_WARPS];
-  const BlockIndex at(params, false);
-  const RegroupOperand& own = params.operands[at.operand];
-  const RegroupOperand& other = params.operands[1 - at.operand];
-  const int first = at.index * SKETCH_TOKENS;
-  const int end = min(first + SKETCH_TOKENS, own.tokens);
-  if (first >= end) return;
+KERNEL(SKETCH_THREADS, 512 / SKETCH_THREADS)
+void sketch_tokens(const __grid_constant__ RegroupParams params) {
+  const HeadPart at(params);
   const int warp = threadIdx.x / 32;
-  const int lane = threadIdx.x % 32;
-  const int g = lane / 4;
-  const int t = lane % 4;
+  const int g = threadIdx.x % 32 / 4;
+  const int t = threadIdx.x % 4;
+  const int group_size = params.heads / params.key_heads;
+  const int key_head = params.sorts_keys ? at.head : at.head / group_size;
+  const int query_head = params.sorts_keys ? at.head * group_size : at.head;
+  const bool as_keys = warp % 2;
+  const View& x = as_keys ? params.k : params.q;
+  const HeadSample& sample = params.samples[at.batch * params.key_heads + key_head];
+  const Projection& projection = as_keys ? sample.of_keys : sample.of_queries;
+  // Tokens whose sketches are all zeros keep their order.
+  const bool is_used = (as_keys ? params.sorts_keys : params.sorts_queries) && !is_local(params, at.batch, query_head);
+  const float scale = projection.scale;
 
-  // Both orders start as the identity, which pinned tokens keep.
-  for (int token = first + threadIdx.x; token < end && (at.operand == KEYS || !params.shared_order);
-       token += SKETCH_THREADS) {
-    own.orders[at.order_size + at.first_token + token] = token;
-    own.orders[at.first_token + token] = token;
-  }
-
-  // Load the probes. Keys are probed by every query head that shares them.
-  const int probe = threadIdx.x / 4;
-  const int group_size = params.operands[QUERIES].heads / params.operands[KEYS].heads;
-  const int probe_head = at.operand == KEYS ? at.head * group_size + probe % group_size : at.head / group_size;
-  const int probe_token = other.free_token(sample_index(probe, other.free_tokens));
-  const RowFragment loaded = load_visible(params, other, at.batch, probe_head, probe_token);
+  RowFragment probes[2];
+  RowFragment rows[2];
   UNROLL
-  for (int i = 0; i < LANE_CHUNKS && probe < USED_PROBES; i++)
-    probes[warp][i][lane] = loaded.chunk[i];
-  __syncthreads();
-
-  float x[2][LANE_USED];
-  float row_mean[2];
-  const auto compute_scores = [&](int upper_token, int lower_token) {
-    const RowFragment rows[2] = {load_visible(params, own, at.batch, at.head, upper_token),
-                                 load_visible(params, own, at.batch, at.head, lower_token)};
-    UNROLL
-    for (int n = 0; n < USED_PROBES / 8; n++) {
-      RowFragment eight_probes;
-      UNROLL
-      for (int i = 0; i < LANE_CHUNKS; i++)
-        eight_probes.chunk[i] = probes[n][i][opaque(lane)];
-      x[1][2 * n + 1] = 0;
-      x[1][2 * n] = 0;
-      x[0][2 * n + 1] = 0;
-      x[0][2 * n] = 0;
-      add_dot_products(x[0] + 2 * n, x[1] + 2 * n, rows, eight_probes);
-    }
-    // The softmax ignores what a query's scores have in common, and a summary takes care of what a key's have.
-    UNROLL
-    for (int r = 0; r < 2; r++) {
-      float sum = 0;
-      UNROLL
-      for (int i = 0; i < SUMMARY_PROBES / 4; i++)
-        sum += x[r][i];
-      row_mean[r] = warp_reduce<1, 4>(sum, Sum()) / SUMMARY_PROBES;
-      UNROLL
-      for (int i = 0; i < LANE_USED; i++)
-        x[r][i] -= row_mean[r];
-    }
-  };
-
-  // Every CTA of a head finds the same mean for each probe, and the same scale, from the same sample.
-  compute_scores(own.free_token(sample_index(16 * warp + g, own.free_tokens)),
-                 own.free_token(sample_index(16 * warp + g + 8, own.free_tokens)));
+  for (int i = 0; i < 2; i++) {
+    probes[i] = load_row_fragment((const char*)projection.probes[8 * i + g], ROW_CHUNKS);
+    rows[i] = load_row_fragment((const char*)projection.mean, ROW_CHUNKS);
+  }
+  float offsets[2][4] = {};
   UNROLL
-  for (int i = 0; i < LANE_USED; i++) {
-    const float sum = warp_reduce<4, 32>(x[0][i] + x[1][i], Sum());
-    if (g == 0) warp_sums[warp][4 * i + t] = sum;
-  }
-  __syncthreads();
-  float probe_mean[LANE_USED] = {};
-  float squares = 0;
-  UNROLL
-  for (int i = 0; i < LANE_USED; i++) {
-    UNROLL
-    for (int w = 0; w < SKETCH_WARPS; w++)
-      probe_mean[i] += warp_sums[w][4 * i + t] / (16 * SKETCH_WARPS);
-    UNROLL
-    for (int r = 0; r < 2; r++)
-      squares = fmaf(x[r][i] - probe_mean[i], x[r][i] - probe_mean[i], squares);
-  }
-  squares = warp_reduce<1, 32>(squares, Sum());
-  if (lane == 0) warp_squares[warp] = squares;
-  __syncthreads();
-  squares = warp_reduce<1, SKETCH_WARPS>(warp_squares[lane % SKETCH_WARPS], Sum());
-  const float inv_scale = SKETCH_STDDEV * rsqrtf(squares / (16 * SKETCH_WARPS * USED_PROBES) + 1e-30f);
-  const float scale_log2 = params.scale * LOG2_E;
-  if (at.operand == KEYS && at.index == 0 && threadIdx.x == 0) {
-    params.sketch_scales[at.batch * own.heads + at.head] = scale_log2 / fmaxf(inv_scale, 1e-20f);
-  }
+  for (int i = 0; i < 2; i++)
+    add_dot_products(offsets[0] + 2 * i, offsets[1] + 2 * i, rows, probes[i]);
 
-  // Score, quantise and store the CTA's own tokens.
+  const int end = min((at.index + 1) * SKETCH_TOKENS, params.sorted().count);
   _Pragma("unroll 1")
-  for (int start = first + 16 * warp; start < end; start += 16 * SKETCH_WARPS) {
-    compute_scores(min(start + g, end - 1), min(start + g + 8, end - 1));
+  for (int first = at.index * SKETCH_TOKENS + warp / 2 * 16; first < end; first += SKETCH_THREADS / 4) {
+    float features[2][4];
     UNROLL
     for (int r = 0; r < 2; r++) {
+      const char* row = x.row(at.batch, as_keys ? key_head : query_head, min(first + 8 * r + g, end - 1));
+      rows[r] = load_row_fragment(row, is_used ? params.row_chunks : 0);
       UNROLL
-      for (int i = 0; i < LANE_USED; i++)
-        x[r][i] = (x[r][i] - probe_mean[i]) * inv_scale;
-      if (start + g + 8 * r >= end) continue;
-      const i64 token = at.first_token + start + g + 8 * r;
-      const uint2 bytes = {pack_int8x4_sat(x[r]), pack_int8x4_sat(x[r] + 4)};
-      if constexpr (USED_PROBES < PROBES) {
-        ((uint2*)(own.sketches + 4 * token + t))[at.operand == QUERIES] = bytes;
-      } else {
-        own.sketches[4 * token + t] = {bytes.x, bytes.y, pack_int8x4_sat(x[r] + 8), pack_int8x4_sat(x[r] + 12)};
-      }
-      if (at.operand == KEYS && t == 0) params.mean_scores[token] = row_mean[r] * scale_log2;
+      for (int i = 0; i < 4; i++)
+        features[r][i] = -offsets[0][i];
+    }
+    UNROLL
+    for (int i = 0; i < 2; i++)
+      add_dot_products(features[0] + 2 * i, features[1] + 2 * i, rows, probes[i]);
+    UNROLL
+    for (int r = 0; r < 2; r++) {
+      const float* own = features[r];
+      const uint2 packed = {pack_x2(own[0] * scale, own[1] * scale), pack_x2(own[2] * scale, own[3] * scale)};
+      const int token = first + 8 * r + g;
+      if (token < end) ((uint2*)at.sketch(params, token))[4 * as_keys + t] = is_used ? packed : uint2{};
     }
   }
 }
-
-KERNEL(SKETCH_THREADS, 2)
-void sketch_separate(const __grid_constant__ RegroupParams params) { sketch<PROBES>(params); }
-
-// For a shared order, each operand writes half of a sketch. With fewer probes more CTAs fit, and their loads overlap.
-KERNEL(SKETCH_THREADS, HEAD_DIM == 64 ? 4 : 3)
-void sketch_shared(const __grid_constant__ RegroupParams params) { sketch<PROBES / 2>(params); }

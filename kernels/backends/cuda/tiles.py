@@ -1,24 +1,23 @@
-"""Launches all that comes before an attention kernel: regrouping, statistics, block selection and quantisation."""
+"""Launches attention on whole tiles: regrouping, statistics, block selection, quantisation and the kernel itself."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...call.blocks import BlockLayout, ceil_div
 from ...call.operands import key_bias
 from ...call.spec import CallSpec, Inputs
+from ...cards import card_of
 from ..base import Grouping
 from .config import SELECT_SMEM_BYTES, SELECT_THREADS, SELECT_WARPS, AttentionConfig, KvSumsConfig, RegroupConfig
 from .jit import programs
 from .linear import KvSums
-from .params import Params, Pinned, Sequences, View, channel_stats_bytes
+from .params import Params, Pinned, View, channel_stats_bytes
 from .regroup import Regrouping
-
-ALIGNMENT = 256
+from .scratch import Scratch
 
 
 class Launch(NamedTuple):
@@ -28,37 +27,68 @@ class Launch(NamedTuple):
     smem_bytes: int = 0
 
 
-class Packed(NamedTuple):
+class AttentionKernel:
+    """The kernel that attends to whole tiles. The device must be current."""
+
+    def __init__(self, spec: CallSpec, params: Params, config: AttentionConfig) -> None:
+        self.programs: frozenset[Hashable] = frozenset([(config, "attention_fwd")])
+        self.work_tiles = params.heads * params.queries.num_blocks(spec, config.block_m)
+        self._module = programs.module(config, spec.device.index)
+        ctas = self.work_tiles
+        # A persistent CTA loads its next tiles early, but uneven work is better left to the card to share out.
+        is_uneven = spec.causal or spec.sequences or spec.block_mask or params.pinned_queries.num_blocks
+        if config.tiles.wgmma and not is_uneven:
+            ctas = min(ctas, card_of(spec.device).multiprocessors * config.ctas_per_sm)
+        self._shape = ctas, config.threads, config.smem_bytes
+
+    def launch(self, params: Params, stream: int) -> None:
+        self._module.launch("attention_fwd", params, stream, *self._shape)
+
+
+class PackedTiles(NamedTuple):
+    kernel: AttentionKernel
     params: Params
     """Complete but for the outputs."""
     tensors: list[Tensor]
     """All that `params` points to, but Q. They must live until the attention kernel has been launched."""
     grouping: Grouping | None
+    heads: None = None
+    order: None = None
+
+    def attend(self, out: Tensor, lse: Tensor | None, stream: int) -> None:
+        self.params.set_outputs(out, lse)
+        self.kernel.launch(self.params, stream)
 
 
-class Preparation:
+class TileLauncher:
     """All that follows from a spec. The device must be current."""
 
     def __init__(self, spec: CallSpec, layout: BlockLayout, config: AttentionConfig) -> None:
         self._spec = spec
         self._layout = layout
         self._module = programs.module(config.tiles, spec.device.index)
-        self.template = _params_without_tensors(spec, layout, config.tile_bytes)
-        self._scratch_bytes = 0
-        self._pointer_offsets: dict[str, int] = {}
+        self._template = Params.of(spec, layout.tile_keys, config.tile_bytes, layout.summary_tiles)
+        self._template.kept_tiles = layout.kept_tiles
+        self._template.query_block_size = layout.route_queries
+        self._template.pinned_queries = Pinned.of(layout.queries)
+        self._template.pinned_keys = Pinned.of(layout.keys)
+        self._scratch = Scratch()
         self._scratch_views: list[str] = []
         self._lay_out_scratch()
         self._launches = self._list_launches(config.tiles.threads)
         self._regrouping = Regrouping(spec, layout, RegroupConfig.matching(config.tiles)) if layout.regroups else None
         self._kv_sums = KvSums(spec, KvSumsConfig.matching(config.tiles)) if spec.feature_map else None
+        self._attention = AttentionKernel(spec, self._template, config)
+        self.work_tiles = self._attention.work_tiles
+        self.scratch_bytes = self._scratch.size
 
         self.programs: frozenset[Hashable] = frozenset((config.tiles, launch.kernel) for launch in self._launches)
-        for stage in (self._regrouping, self._kv_sums):
+        for stage in (self._regrouping, self._kv_sums, self._attention):
             if stage:
                 self.programs |= stage.programs
 
-    def run(self, inputs: Inputs, stream: int) -> Packed:
-        params = Params.from_buffer_copy(self.template)
+    def pack(self, inputs: Inputs, stream: int) -> PackedTiles:
+        params = Params.from_buffer_copy(self._template)
         params.q = View.of(inputs.q)
         params.k = View.of(inputs.k)
         params.v = View.of(inputs.v)
@@ -80,56 +110,44 @@ class Preparation:
         # These come first, so that the tiles can take over their scratch space.
         grouping = None
         if self._regrouping:
-            grouping = self._regrouping.run(inputs, params.key_bias, stream)
-            views = (View() if x is None else held(x) for x in grouping)
-            params.query_order, params.key_order, params.key_weights, params.summary_bias = views
+            sample = self._regrouping.sample(inputs, bias, stream)
+            grouping = self._regrouping.sort(sample, stream)
+            params.query_order = held(grouping.query_order)
+            params.key_order = held(grouping.key_order)
         if self._kv_sums:
             params.linear, sums = self._kv_sums.run(inputs, stream)
             tensors += sums
 
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=inputs.q.device)
-        tensors.append(scratch)
-        start = scratch.data_ptr()
-        for name, offset in self._pointer_offsets.items():
-            setattr(params, name, start + offset)
+        tensors.append(self._scratch.allocate(params, inputs.q.device))
         for name in self._scratch_views:
-            getattr(params, name).data += start
+            getattr(params, name).data += tensors[-1].data_ptr()
         for kernel, ctas, threads, smem_bytes in self._launches:
             self._module.launch(kernel, params, stream, ctas, threads, smem_bytes)
-        return Packed(params, tensors, grouping)
-
-    def _reserve(self, size: int) -> int:
-        start = self._scratch_bytes
-        self._scratch_bytes += ceil_div(size, ALIGNMENT) * ALIGNMENT
-        return start
+        return PackedTiles(self._attention, params, tensors, grouping)
 
     def _lay_out_scratch(self) -> None:
-        params, layout, offsets = self.template, self._layout, self._pointer_offsets
+        params, layout, scratch = self._template, self._layout, self._scratch
         head_dim = self._spec.padded_head_dim
         key_heads = params.keys.count * params.key_heads
         tiles = params.key_heads * params.tile_slots
-        offsets["tiles"] = self._reserve(tiles * params.tile_bytes)
         # The statistics are spent before the first tile is packed, so they borrow the tiles' memory.
-        offsets["tile_stats"] = offsets["tiles"]
-        offsets["channel_stats"] = self._reserve(key_heads * channel_stats_bytes(head_dim))
-        offsets["v_rounding_error"] = self._reserve(tiles * head_dim * 4)
+        scratch.reserve(tiles * params.tile_bytes, "tiles", "tile_stats")
+        scratch.reserve(key_heads * channel_stats_bytes(head_dim), "channel_stats")
+        scratch.reserve(tiles * head_dim * 4, "v_rounding_error")
         if layout.is_routed:
             params.block_list_words = 1 + layout.kept_tiles + layout.summary_tiles * (1 + layout.tile_keys // 32)
-            offsets["block_lists"] = self._reserve(_query_blocks(params) * params.block_list_words * 4)
+            scratch.reserve(_query_blocks(params) * params.block_list_words * 4, "block_lists")
         if not layout.summary_tiles:
             return
-        row_bytes = {"k_summaries": 2 * head_dim, "v_summaries": 2 * head_dim}
-        if not layout.regroups:
-            row_bytes["summary_bias"] = 4
-        for name, size in row_bytes.items():
+        for name, row_bytes in {"k_summaries": 2 * head_dim, "v_summaries": 2 * head_dim, "summary_bias": 4}.items():
             # Until the scratch space exists, a view holds its offset in it.
-            head_bytes = layout.key_tiles * size
-            start = self._reserve(key_heads * head_bytes)
-            setattr(params, name, View(start, params.key_heads * head_bytes, head_bytes, size))
+            head_bytes = layout.key_tiles * row_bytes
+            start = scratch.reserve(key_heads * head_bytes)
+            setattr(params, name, View(start, params.key_heads * head_bytes, head_bytes, row_bytes))
             self._scratch_views.append(name)
 
     def _list_launches(self, threads: int) -> list[Launch]:
-        params, layout = self.template, self._layout
+        params, layout = self._template, self._layout
         key_heads = params.keys.count * params.key_heads
         tiles = params.key_heads * params.tile_slots
         warp_per_channel = key_heads * self._spec.padded_head_dim * 32 // threads
@@ -152,25 +170,3 @@ class Preparation:
 
 def _query_blocks(params: Params) -> int:
     return int(params.queries.count * params.heads * ceil_div(params.queries.tokens, params.query_block_size))
-
-
-def _params_without_tensors(spec: CallSpec, layout: BlockLayout, tile_bytes: int) -> Params:
-    _, heads, queries, head_dim = spec.q.shape
-    _, key_heads, keys, _ = spec.k.shape
-    params = Params(
-        queries=Sequences.of(spec, queries),
-        keys=Sequences.of(spec, keys),
-        heads=heads,
-        key_heads=key_heads,
-        row_chunks=ceil_div(head_dim, 8),
-        tile_bytes=tile_bytes,
-        summary_tiles=layout.summary_tiles,
-        kept_tiles=layout.kept_tiles,
-        query_block_size=layout.route_queries,
-        pinned_queries=Pinned.of(layout.queries),
-        pinned_keys=Pinned.of(layout.keys),
-        causal=spec.causal,
-        scale=spec.scale,
-    )
-    params.tile_slots = params.keys.num_blocks(spec, layout.tile_keys, layout.summary_tiles)
-    return params

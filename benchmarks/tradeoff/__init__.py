@@ -1,0 +1,1 @@
+"""Error against time: what each sparse kernel gives up for its speed."""

@@ -1,0 +1,46 @@
+// What regrouping and sparse attention both know about a head's tokens. params.py mirrors Tokens and the sizes.
+#pragma once
+#include "layout/fragment.cuh"
+
+static_assert(PROBES == 16, "PROBES must be 16: the rows of one MMA");
+
+// The n-th of a sample of `count` places. Steps of the golden ratio never fall in time with a frame's rows.
+DEV int sample_index(int n, int count) { return __umulhi(n * 0x9E3779B9u, count); }
+
+// The queries or the keys before they are regrouped: first the visible ones, then the hidden, and last the pinned.
+// Only the visible ones are sampled and sorted, so that padding changes nothing for them.
+struct Tokens {
+  View order;    // an int per position, if the tokens do not already lie so
+  View visible;  // an int per head, with a key mask
+  int count;
+  int routed;  // the visible and the hidden
+
+  DEV int num_visible(int batch, int head) const {
+    return visible.data ? __ldg((const int*)visible.row(batch, head, 0)) : routed;
+  }
+
+  DEV int at(int batch, int head, int position) const { return token_at(order, batch, head, position); }
+};
+
+// A token's features are its scores against these probes, less those of the mean, times the scale.
+struct Projection {
+  Chunk probes[PROBES][ROW_CHUNKS];
+  Chunk mean[ROW_CHUNKS];
+  float scale;
+};
+
+// What a sample of one key head's tokens gave.
+struct HeadSample {
+  Projection of_queries, of_keys;
+  Chunk v_mean[ROW_CHUNKS];
+  Chunk queries[PROBES][ROW_CHUNKS];  // those that the summaries are fitted to
+};
+
+// One query's attention to all keys, or to a range of them.
+struct __align__(16) AttentionRow {
+  float out[HEAD_DIM];
+  float lse_log2;
+  float own_share;   // the probability of the query's own key
+  float near_share;  // that of the other keys within NEAR_TOKENS of it
+  int token;
+};

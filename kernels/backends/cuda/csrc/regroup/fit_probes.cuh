@@ -1,0 +1,207 @@
+// From a sample of a head's tokens: their means, and the probes that see most of the variance of the scores.
+// Those are the leading singular vectors of Q K^T, found by subspace iteration on the two covariances.
+// A CTA takes a key head, and each of its warps 16 channels.
+#pragma once
+#include "ptx/copy.cuh"
+#include "regroup/params.cuh"
+
+static_assert(FIT_THREADS == 2 * HEAD_DIM, "FIT_THREADS must give each warp 16 channels");
+// The spare chunk spreads a column over the banks.
+typedef Chunk SampleRow[ROW_CHUNKS + 1];
+static_assert(SAMPLE_TOKENS * sizeof(SampleRow) == FIT_SMEM_BYTES, "config.py must agree");
+
+// A lane's share of the warp's 16 rows of a covariance, as accumulators.
+typedef float Covariance[2][HEAD_DIM / 4];
+typedef float Basis[HEAD_DIM][PROBES + 4];
+
+// Keys are probed by every query head that shares them, so a sample takes its tokens from `heads` heads in turn.
+DEV void load_sample(const RegroupParams& params, const View& x, const Tokens& tokens, int batch, int first_head,
+                     int heads) {
+  __shared__ const char* sources[SAMPLE_TOKENS];
+  const int visible = tokens.num_visible(batch, first_head);
+  for (int n = threadIdx.x; n < SAMPLE_TOKENS; n += FIT_THREADS)
+    sources[n] = x.row(batch, first_head + n % heads, tokens.at(batch, first_head, sample_index(n + 1, visible)));
+  __syncthreads();
+  const int chunk = threadIdx.x % ROW_CHUNKS;
+  _Pragma("unroll 4")
+  for (int n = threadIdx.x / ROW_CHUNKS; n < SAMPLE_TOKENS; n += FIT_THREADS / ROW_CHUNKS) {
+    Chunk& place = dynamic_smem<SampleRow>()[n][chunk];
+    if (visible && chunk < params.row_chunks) {
+      cp_async_16(smem_address(&place), sources[n] + 16 * chunk);
+    } else {
+      place = {};
+    }
+  }
+  cp_async_commit();
+  cp_async_wait<0>();
+  __syncthreads();
+}
+
+// Leaves the sample's mean in `mean`, and rounded in `rounded_mean`.
+DEV void measure_sample(Covariance& covariance, float (&mean)[HEAD_DIM], Chunk* rounded_mean, bool needs_covariance) {
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  float sums[2][2] = {};
+  _Pragma("unroll 1")
+  for (int first = 0; first < SAMPLE_TOKENS; first += 16) {
+    const Chunk* row = dynamic_smem<SampleRow>()[first + lane % 16] + lane / 16;
+    u32 own[4];
+    ldmatrix_x4_trans(own, row + 2 * warp);
+    mma_m16n8k16(sums[0], sums[1], own, own + 2, ONES_X2, ONES_X2);
+    if (!needs_covariance) continue;
+    UNROLL
+    for (int n = 0; n < HEAD_DIM / 16; n++) {
+      u32 other[4];
+      ldmatrix_x4_trans(other, row + 2 * n);
+      UNROLL
+      for (int half = 0; half < 4; half += 2) {
+        const int column = 4 * n + half;
+        mma_m16n8k16(covariance[0] + column, covariance[1] + column, own, own + 2, other[half], other[half + 1]);
+      }
+    }
+  }
+  UNROLL
+  for (int r = 0; r < 2; r++) {
+    if (lane % 4 == 0) mean[16 * warp + 8 * r + lane / 4] = sums[r][0] / SAMPLE_TOKENS;
+  }
+  __syncthreads();
+  if (threadIdx.x < HEAD_DIM) ((u16*)rounded_mean)[threadIdx.x] = pack_x2(mean[threadIdx.x], 0);
+  UNROLL
+  for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int i = 0; i < HEAD_DIM / 4; i++) {
+      const float product = sums[r][0] * mean[i / 2 * 8 + lane % 4 * 2 + i % 2];
+      covariance[r][i] = (covariance[r][i] - product) / SAMPLE_TOKENS;
+    }
+  }
+}
+
+// Sets z to the covariance times y, and gram to y^T z. Returns its trace: the variance that y sees.
+DEV float apply_covariance(Basis& z, float (&gram)[PROBES][PROBES], const Covariance& covariance, const Basis& y) {
+  const int lane = threadIdx.x % 32;
+  float sums[2][PROBES] = {};
+  UNROLL
+  for (int i = 0; i < HEAD_DIM / 4; i++) {
+    UNROLL
+    for (int probe = 0; probe < PROBES; probe++) {
+      const float entry = y[i / 2 * 8 + lane % 4 * 2 + i % 2][probe];
+      sums[0][probe] = fmaf(covariance[0][i], entry, sums[0][probe]);
+      sums[1][probe] = fmaf(covariance[1][i], entry, sums[1][probe]);
+    }
+  }
+  UNROLL
+  for (int r = 0; r < 2; r++) {
+    warp_reduce_scatter<1, 4>(sums[r]);
+    UNROLL
+    for (int i = 0; i < PROBES / 4; i++)
+      z[threadIdx.x / 32 * 16 + 8 * r + lane / 4][lane % 4 * (PROBES / 4) + i] = sums[r][i];
+  }
+  __syncthreads();
+  _Pragma("unroll 1")
+  for (int entry = threadIdx.x; entry < PROBES * PROBES; entry += FIT_THREADS) {
+    float sum = 0;
+    _Pragma("unroll 16")
+    for (int channel = 0; channel < HEAD_DIM; channel++)
+      sum = fmaf(y[channel][entry / PROBES], z[channel][entry % PROBES], sum);
+    gram[entry / PROBES][entry % PROBES] = sum;
+  }
+  __syncthreads();
+  return warp_reduce<1, PROBES>(gram[lane % PROBES][lane % PROBES], Sum());
+}
+
+// Cholesky QR: y = z L^-T, where gram = L L^T. Each warp factors the matrix for itself, a row in each lane.
+// A probe that adds nothing to those before it becomes zero.
+DEV void orthonormalise(Basis& y, const Basis& z, const float (&gram)[PROBES][PROBES]) {
+  const int channel = threadIdx.x % HEAD_DIM;
+  float row[PROBES];
+  float x[PROBES];
+  UNROLL
+  for (int j = 0; j < PROBES; j++) {
+    row[j] = gram[j][threadIdx.x % PROBES];
+    x[j] = z[channel][j];
+  }
+  UNROLL
+  for (int j = 0; j < PROBES; j++) {
+    const float pivot = __shfl_sync(FULL_MASK, row[j], j);
+    const float inv_diagonal = pivot > MIN_PIVOT * fabsf(gram[j][j]) ? rsqrtf(pivot) : 0;
+    row[j] *= inv_diagonal;
+    x[j] *= inv_diagonal;
+    UNROLL
+    for (int later = j + 1; later < PROBES; later++) {
+      const float factor = __shfl_sync(FULL_MASK, row[j], later);
+      row[later] = fmaf(-row[j], factor, row[later]);
+      x[later] = fmaf(-x[j], factor, x[later]);
+    }
+    if (threadIdx.x < HEAD_DIM) y[channel][j] = x[j];
+  }
+  __syncthreads();
+}
+
+DEV void store_probes(Projection& projection, const Basis& y) {
+  _Pragma("unroll 1")
+  for (int i = threadIdx.x; i < PROBES * HEAD_DIM; i += FIT_THREADS)
+    ((u16*)projection.probes)[i] = pack_x2(y[i % HEAD_DIM][i / HEAD_DIM], 0);
+}
+
+enum { VALUES, QUERIES, KEYS };
+
+KERNEL(FIT_THREADS, 1)
+void fit_probes(const __grid_constant__ RegroupParams params) {
+  __shared__ __align__(16) Basis y, z;
+  __shared__ float gram[PROBES][PROBES];
+  __shared__ float mean[HEAD_DIM];
+  const int batch = blockIdx.x / params.key_heads;
+  const int key_head = blockIdx.x % params.key_heads;
+  const int group_size = params.heads / params.key_heads;
+  const bool sorts = params.sorts_queries || params.sorts_keys;
+  const SampleRow* rows = dynamic_smem<SampleRow>();
+  HeadSample& sample = params.samples[blockIdx.x];
+
+  // Step 1: the means of V, Q and K, and the covariances of the last two. This code runs once on a few multiprocessors,
+  // so it waits for its instructions: loops that swap registers are faster than copies of their bodies.
+  Covariance latest = {}, other;
+  _Pragma("unroll 1")
+  for (int operand = VALUES; operand <= KEYS; operand++) {
+    UNROLL
+    for (int i = 0; i < HEAD_DIM / 2; i++) {
+      other[i % 2][i / 2] = latest[i % 2][i / 2];
+      latest[i % 2][i / 2] = 0;
+    }
+    const bool is_queries = operand == QUERIES;
+    const View& x = is_queries ? params.q : operand == KEYS ? params.k : params.v;
+    const int heads = is_queries ? group_size : 1;
+    load_sample(params, x, is_queries ? params.queries : params.keys, batch, key_head * heads, heads);
+    Chunk* rounded_mean = is_queries ? sample.of_queries.mean : operand == KEYS ? sample.of_keys.mean : sample.v_mean;
+    measure_sample(latest, mean, rounded_mean, sorts && operand != VALUES);
+    if (!is_queries) continue;
+    // The first queries are those that summaries are fitted to, and the start of the iteration.
+    _Pragma("unroll 1")
+    for (int i = threadIdx.x; i < PROBES * HEAD_DIM; i += FIT_THREADS) {
+      const int channel = i % HEAD_DIM;
+      const u16 bits = ((const u16*)rows[i / HEAD_DIM])[channel];
+      ((u16*)sample.queries)[i] = bits;
+      y[channel][i / HEAD_DIM] = element({{bits}}, 0) - mean[channel];
+    }
+  }
+  if (!sorts) return;
+
+  // Step 2: each covariance in turn makes the other operand's probes from its own.
+  _Pragma("unroll 1")
+  for (int step = 0; step <= FIT_STEPS; step++) {
+    const float variance = apply_covariance(z, gram, latest, y);
+    if (step >= FIT_STEPS - 1) {
+      Projection& projection = step % 2 ? sample.of_queries : sample.of_keys;
+      store_probes(projection, y);
+      if (threadIdx.x == 0) projection.scale = (step % 2 ? QUERY_WEIGHT : 1) * rsqrtf(fmaxf(variance, 1e-30f));
+      if (step == FIT_STEPS) return;
+      __syncthreads();
+    }
+    orthonormalise(y, z, gram);
+    UNROLL
+    for (int i = 0; i < HEAD_DIM / 2; i++) {
+      const float entry = latest[i % 2][i / 2];
+      latest[i % 2][i / 2] = other[i % 2][i / 2];
+      other[i % 2][i / 2] = entry;
+    }
+  }
+}

@@ -1,0 +1,71 @@
+// Measures each head's relative error on the exact rows. With max_error, it also decides what the head runs next.
+// A CTA takes a head.
+#pragma once
+#include "sparse/params.cuh"
+
+constexpr int MEASURE_WARPS = MEASURE_THREADS / 32;
+static_assert((MEASURE_WARPS & (MEASURE_WARPS - 1)) == 0, "MEASURE_THREADS must be a power of two");
+
+// From each thread's part of the squared error, and of the squared norm.
+DEV float block_relative_error(float2 squares, float2 (&shared)[MEASURE_WARPS]) {
+  const float2 warp_sums = {warp_reduce<1, 32>(squares.x, Sum()), warp_reduce<1, 32>(squares.y, Sum())};
+  if (threadIdx.x % 32 == 0) shared[threadIdx.x / 32] = warp_sums;
+  __syncthreads();
+  const float2 part = shared[threadIdx.x % MEASURE_WARPS];
+  const float error = warp_reduce<1, MEASURE_WARPS>(part.x, Sum());
+  const float norm = warp_reduce<1, MEASURE_WARPS>(part.y, Sum());
+  return error == 0 ? 0 : sqrtf(error / norm);
+}
+
+DEV float2 exact_row_squares(const SparseParams& params) {
+  const Params& base = params.base;
+  const int chunk = threadIdx.x % ROW_CHUNKS;
+  float2 squares = {0, 0};
+  for (int n = threadIdx.x / ROW_CHUNKS; n < params.num_exact_rows; n += MEASURE_THREADS / ROW_CHUNKS) {
+    const AttentionRow& row = params.exact_rows[(i64)blockIdx.x * params.num_exact_rows + n];
+    const char* out_row = base.out.row(blockIdx.x / base.heads, blockIdx.x % base.heads, row.token);
+    const Chunk out = load_chunk(out_row, chunk, base.row_chunks);
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+      const float exact = row.out[8 * chunk + i];
+      squares.x = fmaf(element(out, i) - exact, element(out, i) - exact, squares.x);
+      squares.y = fmaf(exact, exact, squares.y);
+    }
+  }
+  return squares;
+}
+
+// Those of the sample rows before they corrected anything. They miss the error of 8 bits, but there are many more.
+DEV float2 sample_row_squares(const SparseParams& params) {
+  const int stride = params.phase == TRIAL_PASS ? params.trial_stride : 1;
+  float2 squares = {0, 0};
+  for (int group = threadIdx.x; group < params.num_groups(); group += MEASURE_THREADS) {
+    if (group / BLOCK_GROUPS % stride) continue;
+    const float2 own = params.sample_errors[(i64)blockIdx.x * params.num_groups() + group];
+    squares.x += own.x;
+    squares.y += own.y;
+  }
+  return squares;
+}
+
+KERNEL(MEASURE_THREADS)
+void measure_error(const __grid_constant__ SparseParams params) {
+  __shared__ float2 warp_sums[2][MEASURE_WARPS];
+  HeadState state = params.states[blockIdx.x];
+  if (params.phase == DENSE_PASS ? state.skips_dense : state.skips_sparse) return;
+  if (params.phase != TRIAL_PASS) state.error = block_relative_error(exact_row_squares(params), warp_sums[0]);
+
+  if (params.max_error && params.phase != DENSE_PASS) {
+    const float error = fmaxf(state.error, block_relative_error(sample_row_squares(params), warp_sums[1]));
+    // A trial has few rows, so it acts only on a clear excess.
+    const float accepted = params.phase == TRIAL_PASS ? TRIAL_ACCEPTED_ERROR : ACCEPTED_ERROR;
+    state.skips_sparse = params.phase != TRIAL_PASS;
+    if (error > accepted * params.max_error) {
+      state.share *= exp2_fast(log2_fast(error / (AIMED_ERROR * params.max_error)) / ERROR_EXPONENT);
+      state.skips_sparse = params.is_last_round || state.share > MAX_SPARSE_SHARE;
+      state.skips_dense = !state.skips_sparse;
+      if (state.skips_sparse) state.share = 1;
+    }
+  }
+  if (threadIdx.x == 0) params.states[blockIdx.x] = state;
+}

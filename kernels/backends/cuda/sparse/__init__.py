@@ -1,0 +1,1 @@
+"""Sparse attention on gathered units: launches csrc/sparse/."""

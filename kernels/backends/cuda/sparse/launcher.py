@@ -1,0 +1,198 @@
+"""Launches sparse attention on gathered units. With `max_error` the device decides which launches have any work."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....call.blocks import BlockLayout
+from ....call.operands import key_bias
+from ....call.spec import CallSpec, Inputs
+from ....call.tokens import ceil_div
+from ....call.units import EXACT_ROWS, QUERY_BLOCK, ROUNDS
+from ....cards import card_of
+from ...base import Grouping
+from ...eager.regroup import shared_grouping
+from ..config import SELECT_THREADS, SELECT_WARPS, AttentionConfig, PrepareConfig, RegroupConfig
+from ..jit import programs
+from ..params import MergeParams, Params, SparseParams, View
+from ..regroup import Regrouping
+from ..tiles import AttentionKernel
+from .config import (
+    MEASURE_THREADS,
+    MERGE_THREADS,
+    PACK_THREADS,
+    RANK_BLOCKS,
+    RANK_THREADS,
+    SparseAttentionConfig,
+    SparsePrepareConfig,
+)
+from .lists import decode_lists
+from .sizes import SparseScratch, params_without_tensors
+
+MIN_TRIAL_STRIDE = 3
+"""With fewer blocks than that leaves out, a trial would cost about what it saves."""
+
+
+class Pass(enum.IntEnum):
+    SAMPLE = 0
+    TRIAL = 1
+    FULL = 2
+    DENSE = 3
+
+
+class SparseLauncher:
+    """The device must be current."""
+
+    def __init__(self, spec: CallSpec, layout: BlockLayout, tiles: PrepareConfig, exact_rows: int) -> None:
+        """`exact_rows` is that of the whole call, of which `spec` may be a few heads."""
+        assert layout.units
+        self.units = layout.units
+        self._spec = spec
+        self._shares_order = layout.shares_order
+        self._head_dim = tiles.head_dim
+        self._heads = spec.q.shape[0] * spec.q.shape[1]
+        self._key_heads = spec.k.shape[0] * spec.k.shape[1]
+        self._template = params_without_tensors(spec, layout, tiles.tile_bytes(has_mask=True), exact_rows)
+        self._scratch = SparseScratch(self._template, self.units, tiles.head_dim)
+        self.scratch_bytes = self._scratch.peak_bytes
+        self.work_tiles = self._heads * layout.queries.count
+
+        prepare = SparsePrepareConfig(tiles)
+        self._exact_smem_bytes = prepare.exact_smem_bytes
+        self._module = programs.module(prepare, spec.device.index)
+        self._regrouping = Regrouping(spec, layout, RegroupConfig.matching(tiles))
+        attention = SparseAttentionConfig.choose(tiles, QUERY_BLOCK, spec.is_masked)
+        self._attention = programs.module(attention, spec.device.index)
+        self._attention_shape = attention.threads, attention.smem_bytes
+        self._persistent_ctas = card_of(spec.device).multiprocessors if tiles.wgmma else None
+        own = [(attention, "sparse_fwd"), *((prepare, kernel) for kernel in prepare.kernels)]
+        self.programs: frozenset[Hashable] = self._regrouping.programs.union(own)
+        self._dense = None
+        if spec.max_error:
+            self._dense = AttentionKernel(
+                spec, self._template.base, AttentionConfig.choose(tiles, None, spec.is_masked)
+            )
+            self.programs |= self._dense.programs
+
+    def pack(self, inputs: Inputs, stream: int) -> PackedUnits:
+        device, scratch = self._spec.device, self._scratch
+        params = SparseParams.from_buffer_copy(self._template)
+        base = params.base
+        bias = key_bias(inputs)
+        can_reuse = self._shares_order and bias is None
+        given_order = inputs.order if can_reuse else None
+        sample = self._regrouping.sample(inputs, bias, stream, will_sort=given_order is None)
+        base.q, base.k, base.v = sample.params.q, sample.params.k, sample.params.v
+        base.key_bias = View() if bias is None else View.of(bias)
+        params.queries = sample.params.queries
+        params.samples = sample.heads.data_ptr()
+        states = torch.empty(*self._spec.q.shape[:2], 4, dtype=torch.float32, device=device)
+        params.states = states.data_ptr()
+        statistics = scratch.statistics.allocate(params, device)
+        channel_stats = scratch.channel_stats.allocate(base, device)
+        self._attend_exact_rows(params, stream)
+        self._module.launch("choose_scales", params, stream, self._key_heads, self._head_dim)
+
+        if given_order is None:
+            if self._shares_order:
+                sample.params.rows = params.exact_rows
+                sample.params.num_rows = params.num_exact_rows
+            grouping = self._regrouping.sort(sample, stream)
+        else:
+            grouping = shared_grouping(self._spec, given_order)
+        base.query_order = View.of(grouping.query_order)
+        base.key_order = View.of(grouping.key_order)
+
+        tiles = scratch.tiles.allocate(base, device)
+        self._module.launch("pack_nodes", params, stream, self._key_heads * self.units.nodes, PACK_THREADS)
+        self._attend_sample_rows(params, stream)
+        routes = scratch.routes.allocate(params, device)
+        ctas = self._heads * ceil_div(self.units.routed_blocks, RANK_BLOCKS)
+        self._module.launch("rank_units", params, stream, ctas, RANK_THREADS)
+        held = statistics, channel_stats, tiles, sample.sides, bias
+        return PackedUnits(self, params, grouping, routes, states, grouping.key_order if can_reuse else None, held)
+
+    def attend(self, params: SparseParams, stream: int) -> None:
+        if not self._dense:
+            self._run_pass(params, Pass.FULL, self.work_tiles, stream)
+            return
+        if params.trial_stride >= MIN_TRIAL_STRIDE:
+            self._run_pass(
+                params, Pass.TRIAL, self._heads * ceil_div(params.routed_blocks, params.trial_stride), stream
+            )
+        for rounds_left in reversed(range(ROUNDS)):
+            params.is_last_round = rounds_left == 0
+            self._run_pass(params, Pass.FULL, self.work_tiles, stream)
+
+        # The dense kernel takes the queries as they lie, and the same tiles of keys.
+        dense = Params.from_buffer_copy(params.base)
+        dense.query_order = View()
+        dense.skipped_heads = View(params.states + 3 * 4, dense.heads * 4 * 4, 4 * 4, 0)
+        self._dense.launch(dense, stream)
+        params.phase = Pass.DENSE
+        self._module.launch("measure_error", params, stream, self._heads, MEASURE_THREADS)
+
+    def _attend_exact_rows(self, params: SparseParams, stream: int) -> None:
+        _parts = self._scratch.exact_parts.allocate(params, self._spec.device)
+        rows = self._heads * params.num_exact_rows
+        ctas = rows // EXACT_ROWS * params.exact_splits
+        self._module.launch("attend_exact_rows", params, stream, ctas, 2 * EXACT_ROWS, self._exact_smem_bytes)
+        self._merge(MergeParams(params.partial_rows, params.exact_rows, rows, params.exact_splits), stream)
+
+    def _attend_sample_rows(self, params: SparseParams, stream: int) -> None:
+        _parts = self._scratch.sample_parts.allocate(params, self._spec.device)
+        params.phase = Pass.SAMPLE
+        blocks = self._heads * ceil_div(self.units.groups, QUERY_BLOCK)
+        self._launch_attention(params, blocks * params.sample_splits, stream)
+        rows = self._heads * self.units.groups
+        self._merge(MergeParams(params.partial_rows, params.sample_rows, rows, params.sample_splits), stream)
+
+    def _merge(self, params: MergeParams, stream: int) -> None:
+        self._module.launch("merge_splits", params, stream, ceil_div(params.rows, MERGE_THREADS // 32), MERGE_THREADS)
+
+    def _run_pass(self, params: SparseParams, phase: Pass, work_tiles: int, stream: int) -> None:
+        params.phase = phase
+        ctas = ceil_div(self._heads * params.routed_blocks, SELECT_WARPS)
+        self._module.launch("select_units", params, stream, ctas, SELECT_THREADS)
+        self._launch_attention(params, work_tiles, stream)
+        self._module.launch("measure_error", params, stream, self._heads, MEASURE_THREADS)
+
+    def _launch_attention(self, params: SparseParams, work_tiles: int, stream: int) -> None:
+        ctas = min(work_tiles, self._persistent_ctas or work_tiles)
+        self._attention.launch("sparse_fwd", params, stream, ctas, *self._attention_shape)
+        params.launch += 1
+
+
+class PackedUnits(NamedTuple):
+    launcher: SparseLauncher
+    params: SparseParams
+    orders: Grouping
+    routes: Tensor
+    """It starts with the unit lists."""
+    states: Tensor
+    order: Tensor | None
+    held: object
+    """The other tensors that `params` points to, but Q."""
+
+    @property
+    def heads(self) -> Tensor:
+        return self.states[..., :2]
+
+    @property
+    def grouping(self) -> Grouping:
+        units = self.launcher.units
+        shape = (*self.states.shape[:2], units.routed_blocks, self.params.list_words)
+        lists = self.routes.view(torch.int32)[: torch.Size(shape).numel()].view(shape)
+        # A head that went to the dense kernel straight from its trial has lists for only a few blocks.
+        is_sparse = self.states[..., 3, None, None] != 0
+        exact, opened = decode_lists(lists.where(is_sparse, 0), units)
+        return Grouping(*self.orders[:2], exact | ~is_sparse, opened)
+
+    def attend(self, out: Tensor, lse: Tensor | None, stream: int) -> None:
+        self.params.base.set_outputs(out, lse)
+        self.launcher.attend(self.params, stream)

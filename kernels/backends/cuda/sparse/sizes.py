@@ -1,0 +1,100 @@
+"""How a call's work is cut up, and the scratch space that each step needs. All of it follows from the spec."""
+
+from __future__ import annotations
+
+import math
+
+from ....call.blocks import TILE, BlockLayout
+from ....call.spec import CallSpec
+from ....call.tokens import ceil_div
+from ....call.units import EXACT_ROWS, MAX_BLOCK_BUDGETS, QUERY_BLOCK, ROUNDS, TRIAL_BLOCKS, UNIT, UnitLayout
+from ....cards import card_of
+from ..params import Params, SparseParams, attention_row_bytes, channel_stats_bytes, kv_range_bytes
+from ..scratch import Scratch
+from .config import EXACT_CTAS_PER_SM, EXACT_STEP_KEYS, MERIT_BINS
+
+TILE_UNITS = TILE // UNIT
+LIST_HEADER_WORDS = 2
+MIN_EXACT_SPLIT_KEYS = 512
+SAMPLE_TILES_PER_HEAD = 32
+"""The CTAs' worth of work that the sample pass is cut into, so that a few heads fill the card."""
+MIN_SAMPLE_SPLIT_TILES = 16
+
+
+def params_without_tensors(spec: CallSpec, layout: BlockLayout, tile_bytes: int, exact_rows: int) -> SparseParams:
+    units = layout.units
+    assert units
+    packed_units = units.nodes * (UNIT + 1) + ceil_div(units.nodes, UNIT)
+    spare_tiles = ceil_div(packed_units, TILE_UNITS) - layout.key_tiles
+    split_keys = _exact_split_keys(spec, exact_rows)
+    wanted_splits = ceil_div(SAMPLE_TILES_PER_HEAD, ceil_div(units.groups, QUERY_BLOCK))
+    split_tiles = max(MIN_SAMPLE_SPLIT_TILES, ceil_div(layout.key_tiles, wanted_splits))
+    block_units = _max_block_units(spec, units)
+    # Rounding to whole tiles may add a tile of keys, and a tile of padding.
+    longest_list = block_units + 3 * TILE_UNITS + units.key_units - units.routed_units
+    longest_list += units.routed_nodes + ceil_div(units.routed_nodes, UNIT)
+    return SparseParams(
+        base=Params.of(spec, TILE, tile_bytes, spare_tiles),
+        nodes=units.nodes,
+        routed_nodes=units.routed_nodes,
+        routed_blocks=units.routed_blocks,
+        num_exact_rows=exact_rows,
+        exact_splits=ceil_div(units.keys, split_keys),
+        exact_split_keys=split_keys,
+        sample_splits=ceil_div(layout.key_tiles, split_tiles),
+        sample_split_tiles=split_tiles,
+        max_block_units=block_units,
+        list_words=LIST_HEADER_WORDS + longest_list,
+        trial_stride=max(1, units.routed_blocks // TRIAL_BLOCKS),
+        shared_order=layout.shares_order,
+        share=units.share,
+        max_error=spec.max_error or 0,
+    )
+
+
+def _exact_split_keys(spec: CallSpec, exact_rows: int) -> int:
+    """So many that the exact rows' CTAs fill the card once."""
+    row_blocks = spec.q.shape[0] * spec.q.shape[1] * exact_rows // EXACT_ROWS
+    splits = max(1, EXACT_CTAS_PER_SM * card_of(spec.device).multiprocessors // row_blocks)
+    return ceil_div(max(MIN_EXACT_SPLIT_KEYS, ceil_div(spec.k.shape[2], splits)), EXACT_STEP_KEYS) * EXACT_STEP_KEYS
+
+
+def _max_block_units(spec: CallSpec, units: UnitLayout) -> int:
+    share = 1 if spec.max_error else min(1, MAX_BLOCK_BUDGETS * units.share)
+    return math.ceil(share * units.routed_units)
+
+
+class SparseScratch:
+    """In order of allocation. Partial rows are freed as soon as they are merged, and later arrays take their place."""
+
+    def __init__(self, params: SparseParams, units: UnitLayout, head_dim: int) -> None:
+        base = params.base
+        heads = base.queries.count * base.heads
+        key_heads = base.keys.count * base.key_heads
+        row_bytes = attention_row_bytes(head_dim)
+        blocks = heads * units.routed_blocks
+
+        self.statistics = Scratch()
+        self.statistics.reserve(heads * params.num_exact_rows * row_bytes, "exact_rows")
+        self.statistics.reserve(heads * units.groups * row_bytes, "sample_rows")
+        self.statistics.reserve(heads * units.groups * 8, "sample_errors")
+        self.statistics.reserve(key_heads * params.exact_splits * kv_range_bytes(head_dim), "ranges")
+        self.statistics.reserve(key_heads * units.nodes * UNIT * 4, "unit_factors")
+        self.statistics.reserve(heads * 2 * MERIT_BINS * 8, "merit_histograms")
+        self.statistics.reserve((ROUNDS + 2) * 4, "work_counters")
+        self.channel_stats = Scratch()
+        self.channel_stats.reserve(key_heads * channel_stats_bytes(head_dim), "channel_stats")
+        self.exact_parts = Scratch()
+        self.exact_parts.reserve(heads * params.num_exact_rows * params.exact_splits * row_bytes, "partial_rows")
+        self.tiles = Scratch()
+        self.tiles.reserve(base.key_heads * base.tile_slots * base.tile_bytes, "tiles")
+        self.sample_parts = Scratch()
+        self.sample_parts.reserve(heads * units.groups * params.sample_splits * row_bytes, "partial_rows")
+        self.routes = Scratch()
+        self.routes.reserve(blocks * params.list_words * 4, "lists")
+        self.routes.reserve(blocks * units.routed_nodes * UNIT, "unit_merits")
+        self.routes.reserve(blocks * units.routed_nodes, "node_merits")
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.statistics.size + self.tiles.size + max(self.sample_parts.size, self.routes.size)

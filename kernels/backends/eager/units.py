@@ -1,0 +1,180 @@
+"""Sparse attention on gathered units, in plain torch: the `reference` back end's, and the model for csrc/sparse/.
+
+1. Tokens are regrouped, so that 16 adjacent keys, a unit, behave alike, and so do the 128 queries of a block.
+2. Each unit gets a fine summary, and each node of 16 units a coarse one.
+3. For each block and unit, the error of summarising is predicted. A head's budget goes to the worst: those units are
+   exact. The rest of their nodes, and of the next worst, get fine summaries, and all other nodes their coarse one.
+4. One row of each 64 also attends to every key. Part of its error is taken off all 64.
+5. A few other rows are computed exactly, and give the head's error. With `max_error`, a head that passes it runs again
+   with a larger budget, and at last with every key.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...call import units as method
+from ...call.blocks import BlockLayout
+from ...call.operands import key_bias, unshifted_lse
+from ...call.spec import CallSpec, Inputs
+from ...call.tokens import Tokens, ceil_div
+from ...call.units import GROUP_ROWS, QUERY_BLOCK, SAMPLE_ROW, UnitLayout
+from ...cards import PV
+from ..base import Grouping, Output
+from . import regroup, unit_routing
+from .unit_packing import PackedUnits
+
+
+class Finished(NamedTuple):
+    output: Output
+    grouping: Grouping
+
+    def attend(self) -> Output:
+        return self.output
+
+
+class UnitExecutable(NamedTuple):
+    name: str
+    spec: CallSpec
+    layout: BlockLayout
+    pv: PV
+    programs: frozenset[Hashable] = frozenset()
+
+    def prepare(self, inputs: Inputs) -> Finished:
+        with torch.autocast(inputs.q.device.type, enabled=False):
+            return self._attend(inputs)
+
+    def _attend(self, inputs: Inputs) -> Finished:
+        spec, layout, units = self.spec, self.layout, self.layout.units
+        assert units
+        batch, heads = inputs.q.shape[:2]
+        sharing = heads // inputs.k.shape[1]
+        queries = regroup.arrange(spec, layout, key_bias(inputs))[0]
+        exact = ExactRows.of(spec, inputs, queries)
+        can_reuse = layout.shares_order and inputs.mask is None
+        if can_reuse and inputs.order is not None:
+            grouping = regroup.shared_grouping(spec, inputs.order)
+        else:
+            grouping = regroup.group(spec, layout, inputs, exact.is_local[:, ::sharing])
+        ordered = regroup.in_order(inputs, grouping)
+        probes = regroup.summary_probes(spec, layout, inputs)
+        visible = queries.visible_counts(spec.device).expand(batch, heads, 1)
+        exact_positions = grouping.query_order.argsort(2).gather(2, exact.tokens)
+
+        results = []
+        for item, key_head in itertools.product(range(batch), range(inputs.k.shape[1])):
+            own = slice(item, item + 1), slice(key_head, key_head + 1)
+            mask = None if ordered.mask is None else ordered.mask[own]
+            packed = PackedUnits(
+                self.pv, spec.scale, Inputs(ordered.q, ordered.k[own], ordered.v[own], mask), probes[own]
+            )
+            for at in itertools.product([item], range(key_head * sharing, (key_head + 1) * sharing)):
+                head = _Head(units, packed, ordered.q[at], int(visible[at]), layout.shares_order)
+                results.append(head.attend(exact_positions[at], exact.out[at], spec.max_error))
+        out, lse, states, *routes = (torch.stack(x).unflatten(0, (batch, heads)) for x in zip(*results, strict=True))
+        limit = torch.finfo(inputs.q.dtype).max
+        lse = unshifted_lse(lse, inputs.mask) if spec.return_lse else None
+        order = grouping.key_order if can_reuse else None
+        output = Output(out.clamp(-limit, limit).to(inputs.q.dtype), lse, self.name, states, order)
+        return Finished(regroup.as_given(output, inputs, grouping), Grouping(*grouping[:2], *routes))
+
+
+class ExactRows(NamedTuple):
+    """Unquantised attention for a few visible or pinned queries of each head."""
+
+    tokens: Tensor
+    out: Tensor
+    is_local: Tensor
+
+    @classmethod
+    def of(cls, spec: CallSpec, inputs: Inputs, queries: Tokens) -> ExactRows:
+        q, k, v = inputs[:3]
+        # These follow the sample that the summaries are fitted to.
+        numbers = torch.arange(method.exact_rows(len(q) * q.shape[1]), device=q.device) + regroup.SAMPLE_TOKENS + 1
+        visible = queries.visible_counts(q.device)
+        picks = regroup.spread(numbers, visible + queries.total - queries.routed)
+        positions = picks.where(picks < visible, picks - visible + queries.routed).clamp(max=queries.total - 1)
+        tokens = queries.positions(q.device).take_along_dim(positions, 2).expand(*q.shape[:2], -1)
+
+        bias = key_bias(inputs)
+        bias = (k.new_zeros(1, dtype=torch.float32) if bias is None else bias * math.log(2)).expand(k.shape[:3])
+        k, v = (x.float().where(bias[..., None] != -torch.inf, 0) for x in (k, v))
+        rows = regroup.rows_at(q, tokens).float().reshape(*k.shape[:2], -1, k.shape[3])
+        weights = (rows @ k.mT * spec.scale + bias[:, :, None]).softmax(3).where(bias[:, :, None] != -torch.inf, 0)
+        out = (weights @ v).view(*tokens.shape, -1)
+
+        distances = (torch.arange(k.shape[2], device=q.device) - tokens[..., None]).abs()
+        others = weights.view(distances.shape).where(distances > 0, 0)
+        near = others.where(distances <= regroup.NEAR_TOKENS, 0)
+        return cls(tokens, out, near.sum((2, 3)) > regroup.LOCAL_SHARE * others.sum((2, 3)))
+
+
+class _Head:
+    """One head of regrouped queries."""
+
+    def __init__(self, units: UnitLayout, packed: PackedUnits, q: Tensor, visible: int, shares_order: bool) -> None:
+        self._dtype, q = q.dtype, q.float()
+        self._units, self._packed, self._q, self._visible = units, packed, q, visible
+        self._every_unit = torch.arange(units.key_units, device=q.device)
+        centroids = unit_routing.centroids(units, q, visible)
+        scores_log2 = packed.fine_scores_log2(centroids.flatten(0, 1)).unflatten(0, centroids.shape[:2])
+        self._merits = unit_routing.merits(units, scores_log2, packed.factors_log2, shares_order)
+        self._group_starts = torch.arange(0, units.routed_queries, GROUP_ROWS, device=q.device)
+        self._sample_positions = (self._group_starts + SAMPLE_ROW).clamp(max=len(q) - 1)
+        self._sample_rows = self._attend_every_key(q[self._sample_positions])[0]
+
+    def attend(self, exact_positions: Tensor, exact_rows: Tensor, max_error: float | None) -> tuple[Tensor, ...]:
+        """The output, the log-sum-exp, the head's part of `Output.heads`, and its routes."""
+        units, share = self._units, self._units.share
+        most_units = math.ceil((1 if max_error else method.MAX_BLOCK_BUDGETS * share) * units.routed_units)
+        for rounds_left in reversed(range(method.ROUNDS)):
+            routes = unit_routing.route(units, self._merits, share, ceil_div(self._visible, QUERY_BLOCK), most_units)
+            out, lse, sample_error = self._attend_routes(routes)
+            error = max(self._stored_error(out[exact_positions], exact_rows), sample_error)
+            if not (max_error and error > method.ACCEPTED_ERROR * max_error):
+                break
+            share *= min(error / (method.AIMED_ERROR * max_error), 1e6) ** (1 / method.ERROR_EXPONENT)
+            if share > method.MAX_SPARSE_SHARE or not rounds_left:
+                share = 1
+                out, lse = self._attend_every_key(self._q)
+                break
+        return out, lse, out.new_tensor([self._stored_error(out[exact_positions], exact_rows), share]), *routes
+
+    def _stored_error(self, out: Tensor, exact: Tensor) -> float:
+        """The kernels measure the output that they have stored, so its rounding counts."""
+        limit = torch.finfo(self._dtype).max
+        return _relative_error(out.clamp(-limit, limit).to(self._dtype), exact)
+
+    def _attend_every_key(self, q: Tensor) -> tuple[Tensor, Tensor]:
+        return _joined([self._packed.attend(block, self._every_unit) for block in q.split(QUERY_BLOCK)])
+
+    def _attend_routes(self, routes: unit_routing.Routes) -> tuple[Tensor, Tensor, float]:
+        """Also returns the sample rows' error, before they corrected anything."""
+        routed = self._units.routed_queries
+        blocks = enumerate(self._q[:routed].split(QUERY_BLOCK))
+        parts = [self._packed.attend(q, *unit_routing.listed(self._units, routes, block)) for block, q in blocks]
+        if routed < len(self._q):
+            parts.append(self._attend_every_key(self._q[routed:]))
+        out, lse = _joined(parts)
+
+        got, is_visible = out[self._sample_positions], self._sample_positions < self._visible
+        # A hidden query never corrects a visible one.
+        corrects = is_visible | (self._group_starts >= self._visible)
+        corrections = (got - self._sample_rows).where(corrects[:, None], 0) * method.CORRECTION_SHARE
+        out[:routed] -= corrections.repeat_interleave(GROUP_ROWS, 0)[:routed]
+        return out, lse, _relative_error(got[is_visible], self._sample_rows[is_visible])
+
+
+def _joined(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    return torch.cat([out for out, _ in parts]), torch.cat([lse for _, lse in parts])
+
+
+def _relative_error(out: Tensor, exact: Tensor) -> float:
+    error = (out - exact).norm()
+    return float(error / exact.norm()) if error else 0.0

@@ -1,0 +1,101 @@
+"""The sizes of sparse attention on gathered units, which backends/eager/units.py explains."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .tokens import ceil_div
+
+UNIT = 16
+"""The keys that are taken or summarised together."""
+NODE = UNIT * UNIT
+"""The keys of one coarse summary."""
+QUERY_BLOCK = 128
+"""The queries that share one choice of units."""
+CENTROIDS = 4
+"""The mean queries by which a block ranks the units."""
+OPENED_FACTOR = 1.4
+"""For a given time, the error is least with this times the root of the exact share in opened nodes."""
+MIN_OPENED = 16
+"""The nodes that a block opens on average, however short the sequence: two tiles of fine summaries."""
+MAX_EXACT_PER_OPENED = 12.0
+MAX_BLOCK_BUDGETS = 4
+"""Without `max_error`, no block takes more than this many times the head's mean."""
+MIN_GAP = 1e-4
+"""Under this, a unit's spread of scores is lost in rounding."""
+
+GROUP_ROWS = 64
+SAMPLE_ROW = 32
+"""Of each group of queries, this one also attends to every key."""
+CORRECTION_SHARE = 1 / 3
+"""How much of that row's error is taken off its group. The rest is mostly the row's own."""
+
+EXACT_ROWS = 64
+"""The error is measured on a multiple of this many rows of each head."""
+MAX_EXACT_ROWS = 4 * EXACT_ROWS
+EXACT_ROWS_PER_CALL = 12 * EXACT_ROWS
+
+ROUNDS = 3
+"""With `max_error`: how often a head may run sparse before it runs dense."""
+TRIAL_BLOCKS = 16
+ACCEPTED_ERROR = 0.9
+TRIAL_ACCEPTED_ERROR = 1.3
+AIMED_ERROR = 0.75
+"""As shares of `max_error`. They leave room for the rows that were not sampled."""
+ERROR_EXPONENT = 0.7
+"""The error falls about as this power of the exact share."""
+MAX_SPARSE_SHARE = 0.65
+"""Past this, the dense kernel is as fast."""
+
+
+@dataclass(frozen=True)
+class UnitLayout:
+    queries: int
+    keys: int
+    routed_queries: int
+    routed_keys: int
+    """The tokens that are regrouped. Those after them are pinned: always exact."""
+    share: float
+    """Of the routed units, those that a routed block takes exactly, on average over a head."""
+
+    @property
+    def nodes(self) -> int:
+        return ceil_div(self.keys, NODE)
+
+    @property
+    def routed_nodes(self) -> int:
+        return ceil_div(self.routed_keys, NODE)
+
+    @property
+    def key_units(self) -> int:
+        return ceil_div(self.keys, UNIT)
+
+    @property
+    def routed_units(self) -> int:
+        return ceil_div(self.routed_keys, UNIT)
+
+    @property
+    def routed_blocks(self) -> int:
+        return ceil_div(self.routed_queries, QUERY_BLOCK)
+
+    @property
+    def groups(self) -> int:
+        return self.routed_blocks * (QUERY_BLOCK // GROUP_ROWS)
+
+    @property
+    def summary_units(self) -> float:
+        """What a routed block meets on average."""
+        return self.opened_nodes(self.share) + ceil_div(self.routed_nodes, UNIT)
+
+    def opened_nodes(self, share: float) -> float:
+        return min(self.routed_nodes, max(OPENED_FACTOR * share**0.5 * self.routed_nodes, MIN_OPENED))
+
+    def exact_share(self, share: float) -> float:
+        """Of all pairs of a query and a key, when the routed ones have this share."""
+        routed_pairs = self.routed_queries * self.routed_keys / (self.queries * self.keys)
+        return 1 - routed_pairs * (1 - share)
+
+
+def exact_rows(heads: int) -> int:
+    """The call's error is a mean over its heads, so fewer heads need more rows each."""
+    return min(ceil_div(EXACT_ROWS_PER_CALL, heads * EXACT_ROWS) * EXACT_ROWS, MAX_EXACT_ROWS)

@@ -1,0 +1,50 @@
+"""A diffusion model's transformer blocks, and which of them is running."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+BLOCK_LISTS = ("blocks", "transformer_blocks", "double_blocks", "single_blocks")
+HEAD_COUNTS = ("num_heads", "heads", "num_attention_heads")
+MOST_HEADS = 64
+
+
+def uncompiled(model: Any) -> Any:
+    """torch.compile wraps the model."""
+    return getattr(model, "_orig_mod", model)
+
+
+def transformer_blocks(model: Any) -> list[Module]:
+    """Double blocks first, then single ones."""
+    lists = (getattr(model, name, None) for name in BLOCK_LISTS)
+    return [block for blocks in lists if isinstance(blocks, Iterable) for block in blocks]
+
+
+def head_count(model: Any) -> int:
+    """A generous guess, for a model that does not say."""
+    modules = (module for block in transformer_blocks(model)[:1] for module in block.modules())
+    counts = (getattr(module, name, None) for module in modules for name in HEAD_COUNTS)
+    return max((count for count in counts if isinstance(count, int)), default=MOST_HEADS)
+
+
+@contextlib.contextmanager
+def following(blocks: Sequence[Module], on_entry: Callable[[int], None]) -> Iterator[None]:
+    """Tells the index of each block as this thread enters it. Clones share the blocks, so no hook is left."""
+    thread = threading.get_ident()
+
+    @torch.compiler.disable
+    def enter(index: int, *_: Any) -> None:
+        if threading.get_ident() == thread:
+            on_entry(index)
+
+    with contextlib.ExitStack() as hooks:
+        for index, block in enumerate(blocks):
+            hooks.enter_context(block.register_forward_pre_hook(functools.partial(enter, index)))
+        yield

@@ -1,0 +1,56 @@
+"""Adds up what sparse calls computed exactly, and their measured errors. Those stay on the device until asked for."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+
+import torch
+
+from ...kernels.record import Measurement
+
+
+class SparseWork:
+    def __init__(self) -> None:
+        self._exact_shares: list[float] = []
+        self._errors: list[float] = []
+        self._unread: list[Measurement] = []
+
+    def add(self, work: Measurement | float) -> None:
+        if isinstance(work, Measurement):
+            self._unread.append(work)
+        else:
+            self._exact_shares.append(work)
+
+    def _read(self) -> None:
+        """With one copy for each device and shape, however many calls there were."""
+        groups = defaultdict(list)
+        unread, self._unread = self._unread, []
+        for measurement in unread:
+            groups[measurement.heads.device, measurement.heads.shape].append(measurement)
+        for (device, _), group in groups.items():
+            if device.type == "cuda":
+                # The calls may have run on another stream than the reader's.
+                torch.cuda.synchronize(device)
+            means = torch.stack([measurement.heads for measurement in group]).cpu().mean((1, 2)).tolist()
+            for measurement, (error, share) in zip(group, means, strict=True):
+                self._exact_shares.append(measurement.layout.exact_share(share))
+                self._errors.append(error)
+
+    def exact_shares(self) -> list[float]:
+        """Of each call. Waits for the device."""
+        self._read()
+        return self._exact_shares
+
+    def errors(self) -> list[float]:
+        """Of each call that measured one. Waits for the device."""
+        self._read()
+        return self._errors
+
+
+def finite_mean(values: Iterable[float]) -> float | None:
+    """JSON has no NaN, and the report tells of a result that is not finite by other means."""
+    finite = [value for value in values if math.isfinite(value)]
+    return fmean(finite) if finite else None

@@ -1,0 +1,97 @@
+"""A whole sparse run in a real ComfyUI: its falling budget, its token orders and max_error."""
+
+import contextlib
+import uuid
+
+import pytest
+import torch
+from host import BACKEND, SHARED_SIZE, insert, status
+
+from attention_patch.cli.run.workflow import RunError
+from attention_patch.nodes.sampling.steps import EARLY_STEP
+from tools.comfyui import wan
+
+pytestmark = pytest.mark.xdist_group("sampling")
+ORDER_BYTES = SHARED_SIZE.layers * 768 * 4
+REUSING_STEPS = 12
+"""The fewest at which an order serves two."""
+
+
+def workflow(steps, cfg=1.0, frames=9, **patch):
+    patch = {"mode": "sla", "sparsity": 0.8, "sparse_start": 0, "strict": True} | patch
+    nodes = wan.workflow(wan.Video(256, 256, frames, steps), **patch)
+    nodes[wan.SAMPLER]["inputs"]["cfg"] = cfg
+    return nodes
+
+
+def watch(comfyui, nodes, fails=False):
+    file = uuid.uuid4().hex
+    with pytest.raises(RunError) if fails else contextlib.nullcontext():
+        comfyui.run(insert(nodes, wan.PATCH, "WatchOrders", file=file))
+    return torch.load(comfyui.base / "output" / file)
+
+
+def test_orders_are_reused_counted_in_the_estimate_and_freed(comfyui):
+    few, many = (watch(comfyui, workflow(steps)) for steps in (4, REUSING_STEPS))
+    assert (few["given"], max(few["bytes"])) == ([False] * 4, 0)
+    assert (many["given"], max(many["bytes"])) == ([False, True] * 6, ORDER_BYTES)
+    assert ORDER_BYTES <= many["memory_required"] - few["memory_required"] <= 2 * ORDER_BYTES
+    assert few["left"] == many["left"] == (0, 0, False)
+
+
+def test_cfg_keeps_one_order_and_a_seed_repeats_after_a_run_that_failed(comfyui):
+    first = wan.sample(comfyui, workflow(REUSING_STEPS, cfg=3))
+    assert max(watch(comfyui, workflow(REUSING_STEPS, cfg=3))["bytes"]) == ORDER_BYTES
+    failed = watch(comfyui, insert(workflow(REUSING_STEPS, cfg=3), wan.SHIFT, "Spoil", where="error"), fails=True)
+    assert failed["left"] == (0, 0, False)
+    assert torch.equal(wan.sample(comfyui, workflow(REUSING_STEPS, cfg=3)).latent, first.latent)
+
+
+def test_the_pass_that_traces_a_nan_sorts_as_the_first_did(comfyui):
+    seen = watch(comfyui, insert(workflow(REUSING_STEPS), wan.SHIFT, "Spoil", where="model"))
+    assert seen["given"][:3] == [False, False, True]
+
+
+def test_each_context_window_has_its_own_order(comfyui):
+    windows = {"context_length": 9, "context_overlap": 0, "context_schedule": "standard_static", "context_stride": 1}
+    windows |= {"closed_loop": False, "fuse_method": "flat", "freenoise": False}
+    windows |= {"retain_first_frame": False, "split_conds_to_windows": False}
+    seen = watch(comfyui, insert(workflow(REUSING_STEPS, frames=21), wan.SHIFT, "WanContextWindowsManual", **windows))
+    assert seen["given"] == [False, False, True, True] * 6
+
+
+def test_the_steps_share_one_row_and_a_dense_early_step_passes_strict(comfyui):
+    rows = wan.sample(comfyui, workflow(4, sparsity=0.6, frames=17)).ran
+    assert [(row["kernel"], row["calls"], row["reason"]) for row in rows] == [
+        (f"sage2 on {BACKEND}", 1, EARLY_STEP),
+        (f"sage2 on {BACKEND}", 4, "cross-attention is never sparse"),
+        (f"sla on {BACKEND}", 3, None),
+    ]
+    facts = status(comfyui, "reports")["report"]
+    assert facts["warnings"] == []
+    assert facts["sparsity_reached"] == pytest.approx(0.75 * (1 - rows[2]["exact_share"]), abs=1e-3)
+
+
+def test_max_error_buys_exact_work_and_the_report_shows_it(comfyui):
+    def report(max_error):
+        comfyui.run(workflow(1, max_error=max_error))
+        return status(comfyui, "reports")["report"]
+
+    free = report(0)
+    bounded = report(free["measured_error"] / 2)
+    assert bounded["measured_error"] <= 1.25 * free["measured_error"] / 2
+    assert bounded["sparsity_reached"] < free["sparsity_reached"] == 0.8 and bounded["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("patch", "words"),
+    [
+        ({"mode": "sage2"}, "in mode sage2"),
+        ({"skipped": "drop"}, "needs regroup"),
+        ({"regroup": False}, "needs regroup"),
+    ],
+)
+def test_a_max_error_that_cannot_apply_is_warned_of(comfyui, patch, words):
+    run = wan.sample(comfyui, workflow(1, max_error=0.1, strict=False, **patch))
+    assert words in status(comfyui, "warnings")[0] and run.kernels == {f"sage2 on {BACKEND}"}
+    assert status(comfyui, "reports")["report"]["measured_error"] is None
