@@ -15,9 +15,10 @@ from torch import Tensor
 from .backends import BACKENDS
 from .backends.base import Executable, Output, Plan
 from .backends.eager import chunked, topk
-from .call.blocks import TILE, BlockLayout, ceil_div
+from .call.blocks import TILE, BlockLayout
 from .call.linear_branch import LinearBranch
 from .call.spec import CallSpec, Inputs, Sequences
+from .call.tokens import ceil_div
 from .call.validate import Options, validate
 from .cards import PV
 from .errors import KernelError

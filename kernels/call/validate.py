@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .blocks import TILE, ceil_div
+from .blocks import TILE
 from .linear_branch import LinearBranch
 from .spec import MODES, SKIPPED, CallSpec, Inputs, Sequences, TensorSpec, needs_gradients
+from .tokens import ceil_div
 
 LAYOUTS = ("HND", "NHD")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -10,8 +10,9 @@ import torch
 from ..backends import BACKENDS
 from ..backends.base import Plan
 from ..backends.eager.sdpa import fits_sdpa
-from ..call.blocks import TILE, BlockLayout, ceil_div
+from ..call.blocks import TILE, BlockLayout
 from ..call.spec import CallSpec
+from ..call.tokens import ceil_div
 from ..call.units import UNIT
 from ..cards import Card
 

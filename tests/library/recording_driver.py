@@ -24,7 +24,7 @@ from attention_patch.kernels.backends.cuda.params import (
     View,
 )
 from attention_patch.kernels.backends.cuda.sparse import launcher, sizes
-from attention_patch.kernels.call.blocks import ceil_div
+from attention_patch.kernels.call.tokens import ceil_div
 from attention_patch.kernels.cards import Card
 from attention_patch.kernels.planner import machine
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ...call.blocks import ceil_div
 from ...call.operands import aligned_half_inputs, as_output_of, unshifted_lse
 from ...call.spec import CallSpec, Inputs, TensorSpec
+from ...call.tokens import ceil_div
 from ...cards import card_of
 from ..base import Output, Pending
 

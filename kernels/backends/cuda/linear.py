@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...call.blocks import ceil_div
 from ...call.spec import CallSpec, Inputs
+from ...call.tokens import ceil_div
 from ...cards import card_of
 from .config import FEATURE_MAP_IDS, KvSumsConfig
 from .jit import programs

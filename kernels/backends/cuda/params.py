@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from ...call import tokens
-from ...call.blocks import MAX_PINNED_RANGES, Blocks, ceil_div
+from ...call.blocks import MAX_PINNED_RANGES, Blocks
 from ...call.spec import CallSpec
+from ...call.tokens import ceil_div
 from ..eager.regroup import PROBES
 
 

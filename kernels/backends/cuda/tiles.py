@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...call.blocks import BlockLayout, ceil_div
+from ...call.blocks import BlockLayout
 from ...call.operands import key_bias
 from ...call.spec import CallSpec, Inputs
+from ...call.tokens import ceil_div
 from ...cards import card_of
 from ..base import Grouping
 from .config import SELECT_SMEM_BYTES, SELECT_THREADS, SELECT_WARPS, AttentionConfig, KvSumsConfig, RegroupConfig

@@ -11,9 +11,10 @@ import itertools
 import torch
 from torch import Tensor
 
-from ...call.blocks import TILE, BlockLayout, ceil_div
+from ...call.blocks import TILE, BlockLayout
 from ...call.operands import key_bias, unshifted_lse
 from ...call.spec import CallSpec, Inputs
+from ...call.tokens import ceil_div
 from ...cards import PV, Card
 from ..arithmetic import V_MAX
 from ..base import Backend, Executable, Limits, OneStep, Output, Plan

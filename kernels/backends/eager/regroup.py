@@ -4,7 +4,7 @@ A token's sketch is its scores against a few probes: the directions in which the
 sequence is halved again and again, each run along its sketches' principal component. In self-attention a sketch
 describes a token both as a query and as a key, and the two share one order, which keeps a query beside its own key.
 
-This is the version in plain torch, which never waits for the device. csrc/regroup/ does the same.
+This is the version in plain torch, which never waits for the device. csrc/regroup/ has the CUDA version.
 """
 
 from __future__ import annotations

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...call.blocks import BlockLayout, ceil_div
+from ...call.blocks import BlockLayout
 from ...call.operands import with_aligned_rows
 from ...call.spec import CallSpec, Inputs, new_output
+from ...call.tokens import ceil_div
 from ...cards import card_of
 from ..eager import topk
 from . import linear_fwd_bwd as linear

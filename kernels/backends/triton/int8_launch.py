@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...call.blocks import BlockLayout, ceil_div
+from ...call.blocks import BlockLayout
 from ...call.operands import key_bias
 from ...call.spec import CallSpec, Inputs
+from ...call.tokens import ceil_div
 from ..eager.topk import top_blocks
 from . import int8_fwd
 from .common import strided

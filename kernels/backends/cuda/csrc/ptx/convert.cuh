@@ -43,14 +43,6 @@ DEV u32 pack_int8x4(const float* x, float factor = 1) {
   return pack_low_bytes(bits[0], bits[1], bits[2], bits[3]);
 }
 
-DEV u32 pack_int8x4_sat(const float* x) {
-  u32 bytes[4];
-  UNROLL
-  for (int i = 0; i < 4; i++)
-    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(bytes[i]) : "f"(x[i]));
-  return pack_low_bytes(bytes[0], bytes[1], bytes[2], bytes[3]);
-}
-
 // NVRTC 12.1 has no __dp4a.
 DEV int sum_int8x4(u32 bytes) {
   int sum;
