@@ -84,8 +84,9 @@ def _run_on_clip(path: Path) -> None:
         frames = [frame.to_ndarray(width=CLIP_WIDTH, height=CLIP_HEIGHT, format="rgb24") for frame in decoded]
     if len(frames) < CLIP_FRAMES:
         raise SystemExit(f"{path} has {len(frames)} frames, and the recording needs {CLIP_FRAMES}.")
-    model = AutoModel.from_pretrained(CLIP_MODEL, attn_implementation="sdpa", dtype=torch.bfloat16)
-    model.get_vision_features(_normalised(numpy.stack(frames)).bfloat16())
+    # In fp32, because many processors take eighty times as long in bf16.
+    model = AutoModel.from_pretrained(CLIP_MODEL, attn_implementation="sdpa", dtype=torch.float32)
+    model.get_vision_features(_normalised(numpy.stack(frames)))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
