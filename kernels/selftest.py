@@ -129,9 +129,11 @@ class SelfTestCase:
         return error
 
     def _training_error(self) -> float:
-        """The largest, over the output and every gradient."""
+        """The largest, over every gradient and the output. Without gradients, that has kernels of its own."""
         inputs = self.inputs
         assert inputs.linear
+        with torch.no_grad():
+            inferred = self.run(inputs).out
         # The caller's modes and checkpoint hooks must not reach the test.
         unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
         with torch.inference_mode(False), torch.enable_grad(), unhooked:
@@ -139,7 +141,8 @@ class SelfTestCase:
             leaves = [x.requires_grad_() for x in (*inputs[:3], inputs.linear.weight, inputs.linear.bias)]
             outputs = self.run(inputs).out, topk.attend_trained(self.spec, self.plan.layout, inputs).out
             got, exact = ((out.detach(), *torch.autograd.grad(out, leaves, gradient)) for out in outputs)
-            return float(torch.stack(list(map(_relative_error, got, exact))).max())
+            errors = [*map(_relative_error, got, exact), _relative_error(inferred, exact[0])]
+            return float(torch.stack(errors).max())
 
 
 def _relative_error(out: Tensor, exact: Tensor) -> Tensor:

@@ -100,7 +100,9 @@ def validate_varlen(
 
 def _key(q: Any, k: Any, v: Any, options: Options) -> tuple[Any, ...] | None:
     """All that the checks read, or None for a call that is not plain enough to tell cheaply."""
-    if not (type(q) is type(k) is type(v) is Tensor) or q.requires_grad or k.requires_grad or v.requires_grad:
+    if not (type(q) is type(k) is type(v) is Tensor):
+        return None
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
         return None
     types = () if type(options) is PlainOptions else _plain_types(options)
     if types is None or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:

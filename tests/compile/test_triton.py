@@ -97,7 +97,7 @@ def outlier_errors(mode):
 
 
 def train(dtype, head_dim, block_size, feature_map):
-    """The errors of the training kernels' output and gradients."""
+    """The errors of the training kernels' output and gradients, and of the output without gradients."""
     tensors = [*normal(1, 2, 200, 300, head_dim, dtype, key_heads=1), torch.randn(head_dim, head_dim) / 4]
     q, k, v, weight, bias = inputs = [x.requires_grad_() for x in (*tensors, torch.randn(head_dim) / 8)]
     options = Options(sparsity=0.4, block_size=block_size, unquantised=dtype)
@@ -105,7 +105,10 @@ def train(dtype, head_dim, block_size, feature_map):
     out = run_on(TritonTrainingBackend(), None, *call)
     exact, gradient = fp64.sparse_linear_attention(*inputs, 0.6, block_size, feature_map), torch.randn_like(out)
     got, wanted = ((x, *torch.autograd.grad(x, inputs, gradient.to(x))) for x in (out, exact))
-    return [fp64.error(x.detach(), y.detach().double()) for x, y in zip(got, wanted, strict=True)]
+    with torch.no_grad():
+        inferred = run_on(TritonTrainingBackend(), None, *call)
+    pairs = zip((*got, inferred), (*wanted, exact), strict=True)
+    return [fp64.error(x.detach(), y.detach().double()) for x, y in pairs]
 
 
 TRAINED = [((64, 64), "softmax"), ((128, 64), "elu"), ((64, 128), "relu")]
@@ -185,7 +188,8 @@ def test_compiles_for_every_architecture(sm, compile_for, monkeypatch):
         train(torch.bfloat16, 128, *kind)
     linear = {"sum_keys", "add_means"}
     training = {"list_steps", "fwd", "bwd_dq", "bwd_dkdv", *linear, *(f"{x}_backward" for x in linear)}
-    assert {kernel.name for kernel in compiled} == INFERENCE | training
+    short = {"summarise_keys", "route_and_project", "fwd_with_branch"}
+    assert {kernel.name for kernel in compiled} == INFERENCE | training | short
     for kernel in compiled:
         assert kernel.metadata.shared <= ARCHITECTURES[sm].shared_kilobytes * 1024, kernel.name
         assert kernel.name != "attend" or any(int8 in kernel.asm["ptx"] for int8 in ("s32.s8.s8", "kind::i8"))

@@ -295,9 +295,18 @@ def _regroup_sizes(params, launch):
 
 
 def _kv_sums_sizes(params, launch):
-    ctas, config = launch.ctas, launch.config
-    rows = ctas // (params.heads * params.splits), params.heads, params.tokens, 16 * params.row_chunks
-    return {"k": rows, "v": rows, "kv_sums": 4 * ctas * config.head_dim**2, "k_sums": 4 * ctas * config.head_dim}
+    head_dim = launch.config.head_dim
+    heads = launch.ctas // (params.splits if launch.kernel == "linear_kv_sums" else head_dim // 8)
+    return {
+        **dict.fromkeys(("k", "v"), (heads // params.heads, params.heads, params.tokens, 16 * params.row_chunks)),
+        "weight": 4 * params.channels**2,
+        "bias": 4 * params.channels,
+        "kv_sums": 4 * heads * params.splits * head_dim**2,
+        "k_sums": 4 * heads * params.splits * head_dim,
+        "means": 2 * heads * head_dim**2,
+        "k_totals": 4 * heads * head_dim,
+        "padded_bias": 4 * head_dim,
+    }
 
 
 SIZES = {

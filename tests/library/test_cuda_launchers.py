@@ -202,7 +202,8 @@ GRIDS = {
         *finishing(1, 12288),
     ],
     "trained": [
-        ("linear_kv_sums", 8, 128),
+        ("linear_kv_sums", 16, 128),
+        ("linear_project_means", 32, 128),
         *packing(32, 256, ("select_topk_blocks", 8, 256)),
         ("attention_fwd", 12, 384),
     ],
@@ -470,7 +471,7 @@ def test_doctor_tests_every_kernel_of_sla(driver, backend, pv):
         selftest.SelfTestCase(CPU, backend, pv, torch.bfloat16, 128, features).error()
     every = {(variant.source, kernel) for variant in all_variants(90, backend, pv) for kernel in variant.kernels}
     untested = every - {(config.source, kernel) for config, kernel in driver.self_tested}
-    assert {kernel for _, kernel in untested} == {"linear_kv_sums"}
+    assert {kernel for _, kernel in untested} == {"linear_kv_sums", "linear_project_means"}
 
 
 @every_call

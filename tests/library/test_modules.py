@@ -51,6 +51,19 @@ def assert_trains(module, tensors, gradient_size=1.0):
     wanted = exact, *torch.autograd.grad(exact, wide, gradient.double())
     for name, x, y in zip(("out", "q", "k", "v", "weight", "bias"), got, wanted, strict=True):
         assert fp64.error(x.detach(), y.detach()) < MAX_ERROR["cpu" if device == "cpu" else module.dtype], name
+    assert_infers(module, tensors)
+
+
+@torch.no_grad()
+def assert_infers(module, tensors):
+    """Without gradients, a short call on a card has kernels of its own."""
+    on_card = tensors[0].is_cuda
+    if on_card:
+        poison_free_memory()
+    out = module(*tensors)
+    assert (last_run().backend, last_run().reason) == ("triton" if on_card else "blockwise", None)
+    assert (out.shape, out.dtype) == (tensors[0].shape, tensors[0].dtype)
+    assert fp64.error(out, formula(module, *tensors)) < MAX_ERROR[module.dtype if on_card else "cpu"]
 
 
 def inputs_for(module, device, *shape, **options):
@@ -86,6 +99,41 @@ def test_scores_far_below_zero_beside_padding_and_small_gradients(device):
     assert fp64.error(out.detach(), formula(module, q, k, v).detach()) < 0.002
     assert all(x.isfinite().all() for x in torch.autograd.grad(out.sum(), (q, k)))
     assert_trains(module, inputs_for(module, device, 1, 1, 200, 4000), gradient_size=0.1)
+
+
+@pytest.mark.parametrize(("block", "keys"), [(64, 4200), (128, 8400), (64, 256 * 64), (64, 256 * 64 + 1)])
+def test_without_gradients_on_many_key_blocks(device, block, keys):
+    module = trained(SparseLinearAttention, 32, 0.1, "softmax", 64, block, False, device=device)
+    assert_infers(module, inputs_for(module, device, 1, 2, 130, keys))
+
+
+@torch.no_grad()
+def test_without_gradients_the_earlier_of_equal_blocks_win(device):
+    module = SparseLinearAttention(64, 0.25, use_bf16=False).to(device)
+    q, k, v = inputs_for(module, device, 1, 1, 100, 80 * 64)
+    k = k[:, :, :64].repeat(1, 1, 80, 1)
+    first_quarter = fp64.attention(q, k[:, :, : 20 * 64], v[:, :, : 20 * 64])
+    assert fp64.error(module(q, k, v), first_quarter) < MAX_ERROR[torch.float16]
+
+
+@torch.no_grad()
+def test_without_gradients_a_nan_stays_in_its_head_and_shows(device):
+    module = trained(SparseLinearAttention, 64, 0.2, use_bf16=False, device=device)
+    q, k, v = inputs_for(module, device, 1, 2, 200, 900)
+    clean = module(q, k, v)
+    q[0, 0, 3, 5] = torch.nan
+    out = module(q, k, v)
+    assert out[0, 0, 3].isnan().all() and torch.equal(out[0, 1], clean[0, 1])
+
+
+@pytest.mark.parametrize("kind", [SparseLinearAttention, SageSparseLinearAttention])
+@torch.no_grad()
+def test_a_module_in_16_bits_follows_changes_to_its_weights(device, kind):
+    module = trained(kind, 64, 0.3, use_bf16=False, device=device).half()
+    inputs = inputs_for(module, device, 1, 2, 200, 900)
+    module(*inputs)
+    module.proj_l.weight.neg_()
+    assert fp64.error(module(*inputs), formula(module, *inputs)) < 0.04
 
 
 def test_gradients_repeat_bit_for_bit_under_checkpointing_and_autocast(device):

@@ -308,7 +308,7 @@ class KvSumsConfig:
     turing: bool = False
 
     source = "linear/kv_sums.cu"
-    kernels: ClassVar[dict[str, int]] = {"linear_kv_sums": 0}
+    kernels: ClassVar[dict[str, int]] = {"linear_kv_sums": 0, "linear_project_means": 0}
 
     @classmethod
     def matching(cls, tiles: PrepareConfig) -> KvSumsConfig:

@@ -128,7 +128,7 @@ class MaskParams(ctypes.Structure):
 class KvSumsParams(ctypes.Structure):
     _fields_ = (
         *_fields(View, "k", "v"),
-        *_fields(c_void_p, "kv_sums", "k_sums"),
+        *_fields(c_void_p, "weight", "bias", "kv_sums", "k_sums", "means", "k_totals", "padded_bias"),
         *_fields(c_int, "heads", "tokens", "splits", "row_chunks", "feature_map", "channels"),
     )
 

@@ -126,8 +126,8 @@ class TileLauncher:
             params.query_order = held(grouping.query_order)
             params.key_order = held(grouping.key_order)
         if self._kv_sums:
-            params.linear, sums = self._kv_sums.run(inputs, stream)
-            tensors += sums
+            params.linear, means = self._kv_sums.run(inputs, stream)
+            tensors.append(means)
 
         tensors.append(self._scratch.allocate(params, inputs.q.device))
         for name in self._scratch_views:

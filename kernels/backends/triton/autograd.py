@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ...call.blocks import BlockLayout
-from ...call.operands import with_aligned_rows
+from ...call.operands import is_read_in_place, with_aligned_rows
 from ...call.spec import CallSpec, Inputs, new_output
 from ...call.tokens import ceil_div
 from ...cards import card_of
@@ -28,14 +28,25 @@ MAX_TOKEN_STRIDE = 2**31 // 128
 
 def attend(spec: CallSpec, layout: BlockLayout, inputs: Inputs) -> Tensor:
     assert inputs.linear
-    group, branch = spec.q.shape[1] // spec.k.shape[1], inputs.linear
+    branch = inputs.linear
     kept = topk.route(spec, layout, inputs)
-    q, k, v = (_readable(x.to(spec.unquantised or spec.q.dtype)) for x in inputs[:3])
-    k, v = (x.repeat_interleave(group, 1) if group > 1 else x for x in (k, v))
+    q, k, v = operands(spec, inputs)
     softmax = _Sparse.apply(q, k, v, kept.contiguous().view(torch.int8), spec.block_size, spec.scale)
     sums, totals = _SumKeys.apply(k, v, branch.feature_map)
     means, bias = branch.projected_means(sums, totals).float(), branch.bias.float().contiguous()
     return _AddMeans.apply(q, softmax, means, totals, bias, branch.feature_map)
+
+
+def operands(spec: CallSpec, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    """In the type that is computed in, and with a key head for each query head."""
+    group = spec.q.shape[1] // spec.k.shape[1]
+    dtype = spec.unquantised or spec.q.dtype
+    q, k, v = inputs[:3]
+    # Checking each tensor again would show in a short call.
+    is_ready = q.dtype == dtype and is_read_in_place(spec)
+    if not is_ready or max(q.stride(2), k.stride(2), v.stride(2)) >= MAX_TOKEN_STRIDE:
+        q, k, v = (_readable(x.to(dtype)) for x in (q, k, v))
+    return (q, k, v) if group == 1 else (q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
 
 
 def _readable(x: Tensor) -> Tensor:
@@ -99,8 +110,13 @@ class _Sparse(torch.autograd.Function):
         return dq, dk, dv, None, None, None
 
 
+def linear_slices(heads: int, tokens: int) -> int:
+    """The programs that share a head. `heads` counts through the whole batch."""
+    return max(1, min(LINEAR_PROGRAMS // heads, tokens // 256))
+
+
 def _slices(x: Tensor) -> int:
-    return max(1, min(LINEAR_PROGRAMS // x.shape[:2].numel(), x.shape[2] // 256))
+    return linear_slices(x.shape[:2].numel(), x.shape[2])
 
 
 def _launch_linear(kernel: Any, feature_map: str, x: Tensor, *tensors: Any) -> None:

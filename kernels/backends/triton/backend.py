@@ -5,13 +5,15 @@ from __future__ import annotations
 import torch
 
 from ...call.operands import aligned_half_inputs, as_output_of, half_dtype, unshifted_lse
-from ...call.spec import CallSpec, Inputs
+from ...call.spec import CallSpec, Inputs, needs_gradients
 from ...cards import PV
 from ..base import Backend, Executable, Limits, OneStep, Output, Plan, Toolchain
 from ..eager.regroup import Regrouped
 from .errors import launching
 
 NAME = "triton"
+MAX_SHORT_KEY_BLOCKS = 256
+"""short_fwd.py ranks each key block against every other, which pays only for so many."""
 
 
 class TritonBackend(Backend):
@@ -52,9 +54,18 @@ class TritonTrainingBackend(TritonBackend):
         return super().unavailable(toolchain, pv)
 
     def build(self, spec: CallSpec, plan: Plan) -> Executable:
-        def attend(inputs: Inputs) -> Output:
-            from . import autograd
+        with launching(spec.device):
+            from . import autograd, short_launch
 
-            return Output(autograd.attend(spec, plan.layout, inputs).to(spec.q.dtype), None, NAME)
+        is_short = plan.layout.keys.count <= MAX_SHORT_KEY_BLOCKS and not spec.keep
+        short = short_launch.ShortForward(spec, plan.layout) if is_short else None
+
+        def attend(inputs: Inputs) -> Output:
+            assert inputs.linear
+            if short and not needs_gradients(*inputs[:3], inputs.linear.weight, inputs.linear.bias):
+                out = short.attend(inputs)
+            else:
+                out = autograd.attend(spec, plan.layout, inputs)
+            return Output(out.to(spec.q.dtype), None, NAME)
 
         return OneStep(attend, frozenset([(self.name, spec.unquantised or spec.q.dtype, spec.q.shape[3])]))

@@ -12,7 +12,11 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 def strided(*tensors: Tensor) -> list[Any]:
     """Each with its strides. An axis of size 1 is broadcast, which also makes packed sequences one batch."""
-    return [item for x in tensors for item in (x, *(x.stride(axis) * (x.shape[axis] > 1) for axis in range(3)))]
+    arguments: list[Any] = []
+    for x in tensors:
+        shape, stride = x.shape, x.stride()
+        arguments += x, stride[0] * (shape[0] > 1), stride[1] * (shape[1] > 1), stride[2] * (shape[2] > 1)
+    return arguments
 
 
 @triton.jit

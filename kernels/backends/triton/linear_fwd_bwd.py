@@ -92,6 +92,22 @@ def sum_keys_backward(
         store_rows(dk + batch * d_batch + head * d_head, d_token, first, tokens, d_keys)
 
 
+@triton.jit
+def load_branch(
+    means: tl.tensor, totals: tl.tensor, head: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`head` counts through the whole batch."""
+    return tl.load(_matrix(means, head, HEAD_DIM)), tl.load(totals + head * HEAD_DIM + tl.arange(0, HEAD_DIM))
+
+
+@triton.jit
+def query_branch(queries: tl.tensor, means: tl.tensor, totals: tl.tensor, MAP: tl.constexpr) -> tl.tensor:
+    """The branch's output for these queries, without the bias."""
+    weights = _features(queries, MAP) * totals[None, :]
+    shares = weights * (1 / (tl.sum(weights, 1) + EPSILON))[:, None]
+    return tl.dot(shares.to(queries.dtype), means)
+
+
 @triton.jit(do_not_specialize=SIZES)
 def add_means(
     q: tl.tensor, q_batch: int, q_head: int, q_token: int,
@@ -100,13 +116,11 @@ def add_means(
     heads: int, tokens: int, slices: int, MAP: tl.constexpr, HEAD_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     program, batch, head, start = place(heads, slices, BLOCK_M)
-    own_means, own_bias = tl.load(_matrix(means, program // slices, HEAD_DIM)), tl.load(bias + tl.arange(0, HEAD_DIM))
-    own_totals = tl.load(totals + program // slices * HEAD_DIM + tl.arange(0, HEAD_DIM))
+    own_means, own_totals = load_branch(means, totals, program // slices, HEAD_DIM)
+    own_bias = tl.load(bias + tl.arange(0, HEAD_DIM))
     for first in range(start, tokens, slices * BLOCK_M):
         queries = load_rows(q + batch * q_batch + head * q_head, q_token, first, tokens, BLOCK_M, HEAD_DIM)
-        weights = _features(queries, MAP) * own_totals[None, :]
-        shares = weights * (1 / (tl.sum(weights, 1) + EPSILON))[:, None]
-        result = tl.dot(shares.to(queries.dtype), own_means) + own_bias[None, :]
+        result = query_branch(queries, own_means, own_totals, MAP) + own_bias[None, :]
         result += load_rows(sparse + batch * out_batch + head * out_head, out_token, first, tokens, BLOCK_M, HEAD_DIM)
         store_rows(out + batch * out_batch + head * out_head, out_token, first, tokens, result)
 
@@ -120,8 +134,7 @@ def add_means_backward(
     heads: int, tokens: int, slices: int, MAP: tl.constexpr, HEAD_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     program, batch, head, start = place(heads, slices, BLOCK_M)
-    own_means = tl.load(_matrix(means, program // slices, HEAD_DIM))
-    own_totals = tl.load(totals + program // slices * HEAD_DIM + tl.arange(0, HEAD_DIM))
+    own_means, own_totals = load_branch(means, totals, program // slices, HEAD_DIM)
     own_d_means, own_d_totals = tl.zeros((HEAD_DIM, HEAD_DIM), tl.float32), tl.zeros((BLOCK_M, HEAD_DIM), tl.float32)
     for first in range(start, tokens, slices * BLOCK_M):
         gradient = load_rows(do + batch * do_batch + head * do_head, do_token, first, tokens, BLOCK_M, HEAD_DIM)

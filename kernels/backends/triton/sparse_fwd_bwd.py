@@ -33,6 +33,29 @@ def list_steps(
     tl.store(lengths + program, length)
 
 
+@triton.jit
+def attend_block(
+    own_q: tl.tensor, k: tl.tensor, k_token: int, v: tl.tensor, v_token: int,
+    step_list: tl.tensor, length: tl.tensor, keys: int, scale: float,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The block's output, and each row's log2 of its sum of weights."""
+    BLOCK_OWN: tl.constexpr = own_q.shape[0]
+    HEAD_DIM: tl.constexpr = own_q.shape[1]
+    acc_o, row_sum = tl.zeros((BLOCK_OWN, HEAD_DIM), tl.float32), tl.zeros((BLOCK_OWN,), tl.float32)
+    row_max = tl.full((BLOCK_OWN,), -3e38, tl.float32)
+    for index in range(length):
+        start = tl.load(step_list + index) * BLOCK_OTHER
+        their_k = load_rows(k, k_token, start, keys, BLOCK_OTHER, HEAD_DIM)
+        scores_log2 = tl.dot(own_q, tl.trans(their_k)) * (scale * LOG2_E)
+        scores_log2 += tl.where(tl.arange(0, BLOCK_OTHER) < keys - start, 0, float("-inf"))[None, :]
+        new_max = tl.maximum(row_max, tl.max(scores_log2, 1))
+        probs, rescale = tl.exp2(scores_log2 - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_sum, row_max = row_sum * rescale + tl.sum(probs, 1), new_max
+        values = load_rows(v, v_token, start, keys, BLOCK_OTHER, HEAD_DIM)
+        acc_o = tl.dot(probs.to(values.dtype), values, acc_o * rescale[:, None])
+    return acc_o / row_sum[:, None], row_max + tl.log2(row_sum)
+
+
 @triton.jit(do_not_specialize=SIZES)
 def fwd(
     q: tl.tensor, q_batch: int, q_head: int, q_token: int,
@@ -43,26 +66,14 @@ def fwd(
     heads: int, queries: int, keys: int, blocks: int, steps: int, scale: float,
     BLOCK_OWN: tl.constexpr, HEAD_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`lse_log2` gets each row's log2 of its sum of weights."""
     program, batch, head, first = place(heads, blocks, BLOCK_OWN)
     k += batch * k_batch + head * k_head
     v += batch * v_batch + head * v_head
     own_q = load_rows(q + batch * q_batch + head * q_head, q_token, first, queries, BLOCK_OWN, HEAD_DIM)
-    acc_o, row_sum = tl.zeros((BLOCK_OWN, HEAD_DIM), tl.float32), tl.zeros((BLOCK_OWN,), tl.float32)
-    row_max = tl.full((BLOCK_OWN,), -3e38, tl.float32)
-    for index in range(tl.load(lengths + program)):
-        start = tl.load(lists + program * steps + index) * BLOCK_OTHER
-        scores_log2 = tl.dot(own_q, tl.trans(load_rows(k, k_token, start, keys, BLOCK_OTHER, HEAD_DIM))) * (
-            scale * LOG2_E
-        )
-        scores_log2 += tl.where(tl.arange(0, BLOCK_OTHER) < keys - start, 0, float("-inf"))[None, :]
-        new_max = tl.maximum(row_max, tl.max(scores_log2, 1))
-        probs, rescale = tl.exp2(scores_log2 - new_max[:, None]), tl.exp2(row_max - new_max)
-        row_sum, row_max = row_sum * rescale + tl.sum(probs, 1), new_max
-        values = load_rows(v, v_token, start, keys, BLOCK_OTHER, HEAD_DIM)
-        acc_o = tl.dot(probs.to(values.dtype), values, acc_o * rescale[:, None])
-    store_rows(out + batch * out_batch + head * out_head, out_token, first, queries, acc_o / row_sum[:, None])
-    tl.store(lse_log2 + program * BLOCK_OWN + tl.arange(0, BLOCK_OWN), row_max + tl.log2(row_sum))
+    length = tl.load(lengths + program)
+    rows, row_lse = attend_block(own_q, k, k_token, v, v_token, lists + program * steps, length, keys, scale)
+    store_rows(out + batch * out_batch + head * out_head, out_token, first, queries, rows)
+    tl.store(lse_log2 + program * BLOCK_OWN + tl.arange(0, BLOCK_OWN), row_lse)
 
 
 @triton.jit(do_not_specialize=SIZES)

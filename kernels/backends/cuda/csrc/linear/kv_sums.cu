@@ -1,23 +1,11 @@
 // The keys' half of SLA's linear branch: features(K)^T V, and the features' own sums.
 // Each CTA sums one split of one head's tokens. The queries' half is linear/epilogue.cuh.
 #include "linear/feature_maps.cuh"
+#include "linear/project_means.cuh"
 #include "ptx/copy.cuh"
 
 static_assert(KV_SUMS_THREADS == 2 * HEAD_DIM, "KV_SUMS_THREADS must give each warp 16 features");
 constexpr int TOKENS_PER_STEP = KV_SUMS_THREADS / 4;
-
-// params.py mirrors this.
-struct KvSumsParams {
-  View k, v;
-  float* kv_sums;  // [batch][heads][splits][feature][channel]
-  float* k_sums;   // [batch][heads][splits][feature]
-  int heads;
-  int tokens;
-  int splits;
-  int row_chunks;
-  int feature_map;
-  int channels;
-};
 
 KERNEL(KV_SUMS_THREADS, 512 / KV_SUMS_THREADS)
 void linear_kv_sums(const __grid_constant__ KvSumsParams params) {
