@@ -75,6 +75,24 @@ DEV u32 find_outliers(const Chunk (&v)[ROWS]) {
   return warp_reduce<1, ROW_CHUNKS>(outliers, [](u32 a, u32 b) { return a | b; });
 }
 
+// Of each channel, over the rows that have a bit in `rows`.
+template <int ROWS>
+DEV void find_range(Chunk& highest, Chunk& lowest, const Chunk (&v)[ROWS], u32 rows) {
+  constexpr u32 INFINITIES = BF16 ? 0x7F807F80 : 0x7C007C00;
+  UNROLL
+  for (int i = 0; i < 4; i++) {
+    highest.pair[i] = INFINITIES | 0x80008000;
+    lowest.pair[i] = INFINITIES;
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
+      if (rows >> r & 1) {
+        highest.pair[i] = max_x2(highest.pair[i], v[r].pair[i]);
+        lowest.pair[i] = min_x2(lowest.pair[i], v[r].pair[i]);
+      }
+    }
+  }
+}
+
 constexpr int STATS_CTAS_PER_SM = (HEAD_DIM == 64 ? 768 : HEAD_DIM == 128 ? 512 : 256) / PREPARE_THREADS;
 
 KERNEL(PREPARE_THREADS, STATS_CTAS_PER_SM)
@@ -83,7 +101,8 @@ void kv_tile_stats(const __grid_constant__ Params params) {
   constexpr int THREAD_ROWS = BLOCK_N / ROW_STRIDE;
   // The statistics before VISIBLE_KEYS are those that each channel has. After them comes V's mean with its outliers.
   constexpr int V_SUMMARY = VISIBLE_KEYS;
-  __shared__ float partial[V_SUMMARY + 1][ROW_STRIDE][HEAD_DIM];
+  // [statistic][row][element][chunk], with room to spare, so that a warp's lanes write to different banks.
+  __shared__ float partial[V_SUMMARY + 1][ROW_STRIDE][HEAD_DIM + ROW_CHUNKS];
   const KeyTile tile(params, blockIdx.x);
   if (tile.remaining <= 0) return;
   const int first_row = threadIdx.x / ROW_CHUNKS;
@@ -91,18 +110,19 @@ void kv_tile_stats(const __grid_constant__ Params params) {
 
   // Load one chunk of each of the thread's rows.
   Chunk k[THREAD_ROWS], v[THREAD_ROWS];
-  bool visible[THREAD_ROWS];
+  u32 visible = 0;
   UNROLL
   for (int r = 0; r < THREAD_ROWS; r++)
-    visible[r] = tile.padded_bias(params.key_bias, first_row + r * ROW_STRIDE) != MINUS_INFINITY;
+    visible |= (tile.padded_bias(params.key_bias, first_row + r * ROW_STRIDE) != MINUS_INFINITY) << r;
   int tokens[THREAD_ROWS];
   UNROLL
   for (int r = 0; r < THREAD_ROWS; r++)
     tokens[r] = tile.token(first_row + r * ROW_STRIDE);
   UNROLL
   for (int r = 0; r < THREAD_ROWS; r++) {
-    k[r] = load_chunk(params.k.row(tile.batch, tile.head, tokens[r]), chunk, visible[r] ? params.row_chunks : 0);
-    v[r] = load_chunk(params.v.row(tile.batch, tile.head, tokens[r]), chunk, visible[r] ? params.row_chunks : 0);
+    const int chunks = visible >> r & 1 ? params.row_chunks : 0;
+    k[r] = load_chunk(params.k.row(tile.batch, tile.head, tokens[r]), chunk, chunks);
+    v[r] = load_chunk(params.v.row(tile.batch, tile.head, tokens[r]), chunk, chunks);
   }
 
   // Count the visible keys. A summary weighs as much as they do together.
@@ -124,31 +144,31 @@ void kv_tile_stats(const __grid_constant__ Params params) {
   }
 
   // Reduce over the thread's rows.
-  const u32 outliers = find_outliers(v);
+  const u32 usual = visible & ~find_outliers(v);
   const float inv_count = 1.f / fmaxf(visible_keys, 1);
+  const auto own_partial = [&](int which, int i) -> float& {
+    return partial[which][first_row][i * ROW_CHUNKS + chunk];
+  };
+  const auto store_mean = [&](int which, const Chunk(&x)[THREAD_ROWS], u32 rows) {
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+      float mean = 0;
+      UNROLL
+      for (int r = 0; r < THREAD_ROWS; r++) {
+        if (rows >> r & 1) mean = fmaf(element(x[r], i), inv_count, mean);
+      }
+      own_partial(which, i) = mean;
+    }
+  };
+  store_mean(K_MEAN, k, ~0u);
+  store_mean(V_MEAN, v, usual);
+  if (params.summary_tiles) store_mean(V_SUMMARY, v, ~0u);
+  Chunk highest, lowest;
+  find_range(highest, lowest, v, usual);
   UNROLL
   for (int i = 0; i < 8; i++) {
-    float k_mean = 0;
-    float v_mean = 0;
-    float v_summary = 0;
-    float highest = -HUGE_FLOAT;
-    float lowest = HUGE_FLOAT;
-    UNROLL
-    for (int r = 0; r < THREAD_ROWS; r++) {
-      const float value = element(v[r], i);
-      k_mean = fmaf(element(k[r], i), inv_count, k_mean);
-      v_summary = fmaf(value, inv_count, v_summary);
-      if (visible[r] && !(outliers >> r & 1)) {
-        v_mean = fmaf(value, inv_count, v_mean);
-        highest = fmaxf(highest, value);
-        lowest = fminf(lowest, value);
-      }
-    }
-    partial[K_MEAN][first_row][8 * chunk + i] = k_mean;
-    partial[V_MEAN][first_row][8 * chunk + i] = v_mean;
-    if (params.summary_tiles) partial[V_SUMMARY][first_row][8 * chunk + i] = v_summary;
-    partial[V_HIGHEST][first_row][8 * chunk + i] = highest;
-    partial[V_NEGATED_LOWEST][first_row][8 * chunk + i] = -lowest;
+    own_partial(V_HIGHEST, i) = element(highest, i);
+    own_partial(V_NEGATED_LOWEST, i) = -element(lowest, i);
   }
   __syncthreads();
 
@@ -159,12 +179,13 @@ void kv_tile_stats(const __grid_constant__ Params params) {
   };
   for (int i = threadIdx.x; i < (V_SUMMARY + (params.summary_tiles > 0)) * HEAD_DIM; i += PREPARE_THREADS) {
     const int which = i / HEAD_DIM;
-    const int channel = i % HEAD_DIM;
+    const int column = i % HEAD_DIM;
+    const int channel = column % ROW_CHUNKS * 8 + column / ROW_CHUNKS;
     const bool is_mean = which != V_HIGHEST && which != V_NEGATED_LOWEST;
-    float result = partial[which][0][channel];
+    float result = partial[which][0][column];
     UNROLL
     for (int r = 1; r < ROW_STRIDE; r++)
-      result = is_mean ? result + partial[which][r][channel] : fmaxf(result, partial[which][r][channel]);
+      result = is_mean ? result + partial[which][r][column] : fmaxf(result, partial[which][r][column]);
     if (which != V_SUMMARY) params.tile_stat(tile.head, which, channel)[tile.slot] = result;
     if ((which == K_MEAN || which == V_SUMMARY) && params.summary_tiles) store_summary(which, channel, result);
   }
