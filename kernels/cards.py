@@ -63,7 +63,7 @@ _RTX_30: Kernels = {"mma": {PV.FP16: 1.4, PV.FP16_HALF: 2.0, PV.INT8: 2.4}, "tri
 _RTX_40: Kernels = {"mma": {PV.FP8: 2.0, PV.FP8_HALF: 2.4, PV.INT8: 2.3, PV.FP16: 1.4}, "triton": {PV.FP16: 1.1}}
 _RTX_50: Kernels = {"mma": {PV.FP8: 2.3, PV.FP8_HALF: 2.4, PV.INT8: 2.3}, "triton": {PV.FP16: 1.1}}
 _H100: Kernels = {
-    "wgmma": {PV.FP8: 1.95, PV.FP8_HALF: 1.9, PV.INT8: 1.3},
+    "wgmma": {PV.FP8: 1.95, PV.FP8_HALF: 1.9, PV.INT8: 1.45},
     "mma": {PV.FP8: 0.5, PV.FP8_HALF: 0.5, PV.INT8: 0.9, PV.FP16: 0.5, PV.FP16_HALF: 0.5},
     "triton": {PV.FP16: 0.5},
 }

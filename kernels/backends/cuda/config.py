@@ -235,10 +235,6 @@ def _dense_block_m(tiles: PrepareConfig) -> int:
     # Turing's one stage can serve only two warpgroups.
     if tiles.turing:
         return TILE
-    # ptxas would spill in the main loop of these.
-    is_tight = tiles.pv is PV.FP8_HALF or (tiles.pv is PV.INT8 and not tiles.gathered)
-    if is_tight and not tiles.wgmma and tiles.head_dim == 64:
-        return TILE
     return DENSE_BLOCK_M
 
 

@@ -14,6 +14,10 @@
 static_assert(!WGMMA, "WGMMA must be 0: this kernel reads tiles that were packed for mma.sync");
 static_assert(STAGES * TILE_BYTES + Q_SMEM_BYTES == SMEM_BYTES, "config.py must agree");
 
+// Three warpgroups leave the sums that end P V to the next tile's first phase, when another has MMAs to run. With two,
+// that would leave a softmax too few MMAs beside it.
+constexpr bool DEFERS_SUMS = WARPGROUPS == 3;
+
 KERNEL(THREADS, 1)
 void attention_fwd(const __grid_constant__ Params params) {
   const WorkTile work(params, blockIdx.x);
@@ -39,28 +43,31 @@ void attention_fwd(const __grid_constant__ Params params) {
   for (int phase = 0; phase < loader.warpgroup; phase++)
     named_barrier_sync<THREADS>();
 
+  if (DEFERS_SUMS) loader.begin_qk(0, n_block, next_n_block);
   _Pragma("unroll 1")
   for (int step = 0; step < key_blocks.num_steps; step++) {
     const u32 tile = TileLoader::stage(step);
     const u32 n_block_after_next = key_blocks.n_block(step + 2);
 
     // Phase 1: S = Q K^T.
-    loader.begin_qk(step, n_block, next_n_block);
+    if (!DEFERS_SUMS) loader.begin_qk(step, n_block, next_n_block);
     Scores scores;
-    gemm_qk(scores, q.operands, tile);
+    gemm_qk(scores, q, tile);
 
     // Phase 2: P = softmax(S), rounded to PV's type.
     loader.begin_softmax(n_block);
     Probs probs;
-    softmax.compute_probs(probs, scores, q.scale_log2(), tile, load_header(tile), key_blocks.needs_mask(step, n_block),
+    const bool masked = key_blocks.needs_mask(params, step, n_block);
+    softmax.compute_probs(probs, scores, q.scale_log2(), tile, load_header(tile), masked,
                           [&] { return make_tile_mask(params, WorkTile(params, opaque(blockIdx.x)), n_block); });
     fence_operand(probs);
 
     // Phase 3: O = O x rescale + P V.
     loader.begin_pv(step, next_n_block);
-    add_pv(softmax, probs, tile, loader.warpgroup);
+    add_pv(softmax, probs, tile, loader.warpgroup, [&] {
+      if (DEFERS_SUMS) loader.begin_qk(step + 1, next_n_block, n_block_after_next);
+    });
 
-    q.reload_from_smem();
     n_block = next_n_block;
     next_n_block = n_block_after_next;
   }

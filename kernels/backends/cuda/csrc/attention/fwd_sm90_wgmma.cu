@@ -77,7 +77,8 @@ DEV void consumer(const Params& params) {
 
       // Step 2: P = softmax(S), rounded to PV's type.
       Probs probs;
-      softmax.compute_probs(probs, scores, q_scale_log2, pipeline.tile, header, key_blocks.needs_mask(step, n_block),
+      const bool masked = key_blocks.needs_mask(params, step, n_block);
+      softmax.compute_probs(probs, scores, q_scale_log2, pipeline.tile, header, masked,
                             [&] { return make_tile_mask(params, WorkTile(params, opaque(index)), n_block); });
 
       UNROLL

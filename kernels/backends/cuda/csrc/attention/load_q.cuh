@@ -20,7 +20,7 @@ constexpr int Q_SMEM_BYTES = Q_IN_SMEM * (HEAD_DIM / 32 + 1) * Q_SMEM_ROW_BYTES;
 static_assert(SMEM_BYTES % 32 == 0, "SMEM_BYTES must be a multiple of 32: is_odd_lane reads an address");
 
 // A thread's quantised queries. Where there are too few registers to hold them through a tile (Q_IN_SMEM), they wait at
-// the end of shared memory and come back into the registers that the probabilities have just left.
+// the end of shared memory. wgmma reloads them all between tiles, and mma.sync takes one operand at a time.
 struct QFragment {
   // The shuffle changes nothing, but keeps the compiler from recomputing this at every tile.
   const u32 smem = __shfl_sync(FULL_MASK, smem_base() + SMEM_BYTES - Q_SMEM_BYTES + 16 * threadIdx.x, threadIdx.x);
@@ -42,6 +42,17 @@ struct QFragment {
       UNROLL
       for (int i = 0; i < HEAD_DIM / 32; i++)
         ld_shared_b32x4(operands + 4 * i, smem + (i + 1) * Q_SMEM_ROW_BYTES);
+    }
+  }
+
+  // The A operand of 32 channels.
+  DEV void load_operand(u32 (&a)[4], int k_step) const {
+    if (Q_IN_SMEM) {
+      ld_shared_b32x4(a, smem + (k_step + 1) * Q_SMEM_ROW_BYTES);
+    } else {
+      UNROLL
+      for (int i = 0; i < 4; i++)
+        a[i] = operands[4 * k_step + i];
     }
   }
 

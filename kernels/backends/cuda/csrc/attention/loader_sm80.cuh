@@ -21,9 +21,11 @@ struct TileLoader {
     constexpr int END = PART == PART_K ? TILE_V_OFFSET : PART == PART_V ? TILE_HEADER_OFFSET : TILE_BYTES;
     constexpr int STRIDE = 16 * WARPGROUP_THREADS;
     static_assert(PART != PART_V || (END - BEGIN) % (2 * STRIDE) == 0, "V must be whole turns of its loop");
-    const char* src = tiles + (i64)n_block * TILE_BYTES + 16 * threadIdx.x;
-    const auto copy = [&](int offset) { cp_async_16(stage(step) + 16 * threadIdx.x + offset, src + offset); };
     if (warpgroup == 0 && step < num_steps) {
+      // Computed afresh, because the main loop has no registers for the addresses.
+      const u32 own = 16 * opaque(threadIdx.x);
+      const char* src = tiles + (i64)n_block * TILE_BYTES + own;
+      const auto copy = [&](int offset) { cp_async_16(stage(step) + own + offset, src + offset); };
       if constexpr (PART == PART_V) {
         // A loop, because without a branch here ptxas moves the softmax into the next phase, and spills.
         _Pragma("unroll 1")
@@ -34,7 +36,7 @@ struct TileLoader {
       } else {
         UNROLL
         for (int offset = BEGIN; offset < END; offset += STRIDE) {
-          if (offset + STRIDE <= END || offset + 16 * threadIdx.x < END) copy(offset);
+          if (offset + STRIDE <= END || offset + own < END) copy(offset);
         }
       }
     }
@@ -44,11 +46,11 @@ struct TileLoader {
   // Waits for this tile's K, header and bias, and starts loading the next K.
   DEV void begin_qk(int step, u32 n_block, u32 next_n_block) const {
     cp_async_wait<1>();
-    named_barrier_sync<THREADS>();
+    barrier_after_mmas(warpgroup);
     load_async<PART_K>(step + 1, next_n_block);
   }
 
-  DEV void begin_softmax(u32 n_block) const { named_barrier_sync<THREADS>(); }
+  DEV void begin_softmax(u32 n_block) const { barrier_after_mmas(warpgroup); }
 
   // Waits for this tile's V, and starts loading the rest of the next tile.
   DEV void begin_pv(int step, u32 next_n_block) const {

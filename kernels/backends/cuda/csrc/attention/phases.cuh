@@ -12,14 +12,24 @@ static_assert(!TURING || WARPGROUPS <= 2, "BLOCK_M must be 64 or 128 on Turing")
 // The shuffle tells the compiler that a warp never diverges on this.
 DEV int warpgroup_index() { return __shfl_sync(FULL_MASK, threadIdx.x / WARPGROUP_THREADS, 0); }
 
-// O = O x rescale + P V.
-DEV void add_pv(Softmax& softmax, const Probs& probs, u32 tile, int warpgroup) {
+// Ends a phase of MMAs. The loop never runs, but without a branch here ptxas moves many of them into the next phase.
+DEV void barrier_after_mmas(int warpgroup) {
+  _Pragma("unroll 1")
+  for (int turn = warpgroup; turn < 0; turn++)
+    __nanosleep(0);
+  named_barrier_sync<THREADS>();
+}
+
+// O = O x rescale + P V. `after_mmas` runs before the last sums, which need neither the tile nor the tensor cores.
+template <typename AfterMmas>
+DEV void add_pv(Softmax& softmax, const Probs& probs, u32 tile, int warpgroup, AfterMmas after_mmas) {
   UNROLL
   for (int part = 0; part < PV_PARTS; part++) {
     // Without a barrier, ptxas starts all the parts at once, and spills.
     if (part) named_barrier_sync<WARPGROUP_THREADS>(2 + warpgroup);
     TileAcc acc;
     gemm_pv(acc, probs, tile, part);
+    if (part == PV_PARTS - 1) after_mmas();
     softmax.rescale_and_accumulate(acc, part);
     fence_operand(softmax.acc_o);
   }

@@ -28,7 +28,11 @@ struct KeyBlockList {
   // May be read ahead, past the last step.
   DEV u32 n_block(int step) const { return list && step < num_steps ? __ldg(list + 1 + step) : step; }
 
-  DEV bool needs_mask(int step, u32 n_block) const { return (QUERY_MASK ? step : n_block) >= first_masked; }
+  DEV bool needs_mask(const Params& params, int step, u32 n_block) const {
+    // Without a list, the diagonal lies in the last tiles, and `first_masked` needs no register.
+    if (!SUPPORTS_SPARSE) return params.causal && step + ceil_div(BLOCK_M, BLOCK_N) >= num_steps;
+    return (QUERY_MASK ? step : n_block) >= first_masked;
+  }
 };
 
 // Query blocks vary fastest, so the blocks that run together share one head's tiles in the L2 cache.

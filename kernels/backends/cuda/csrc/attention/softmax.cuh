@@ -7,12 +7,15 @@
 #include "attention/softmax_fp8_bits.cuh"
 #endif
 
+// fp16's smallest step is 2^-24.
+constexpr int F16_SUBNORMAL_BITS = 24;
+
 // MAGIC + the score, as a float. mma.sync starts its accumulators there.
 DEV float score_plus_magic(u32 score) { return __uint_as_float(score + WGMMA * MAGIC_BITS); }
 
 // Both of these set p_log2 to the log2 of each probability, and tile_max to each row's best score in log2 units.
 DEV void log2_probs(float (&p_log2)[LANE_SCORES], float (&tile_max)[2], const Scores& scores,
-                    const float (&scale_log2)[2]) {
+                    const float (&scale_log2)[2], float best_log2 = P_MAX_LOG2) {
   UNROLL
   for (int r = 0; r < 2; r++) {
     int lowest[2] = {(int)scores[2 * r], (int)scores[2 * r + 1]};
@@ -23,7 +26,7 @@ DEV void log2_probs(float (&p_log2)[LANE_SCORES], float (&tile_max)[2], const Sc
     tile_max[r] = (MAGIC - best) * scale_log2[r];
     // Past this slope INT8's noise is a factor of two, and the offset's own rounding could overflow a probability.
     const float slope = fminf(scale_log2[r], 0x1p-8f);
-    const float offset = fmaf(best, slope, P_MAX_LOG2);
+    const float offset = fmaf(best, slope, best_log2);
     UNROLL
     for (int i = 0; i < LANE_SCORES; i++) {
       if (i / 2 % 2 == r) p_log2[i] = fmaf(score_plus_magic(scores[i]), -slope, offset);
@@ -111,28 +114,37 @@ struct Softmax {
                          bool masked, MakeMask make_mask) {
     const float scale_log2[2] = {q_scale_log2.x * header.k_scale, q_scale_log2.y * header.k_scale};
     masked = HAS_MASK && (masked || header.has_bias);
-#if ONES_IN_TILE
+    float p_log2[LANE_SCORES];
+    float tile_max[2];
+    // The usual tile has a branch to itself, in which ptxas can spread the exponentials among the other instructions.
     if (!masked && !header.is_uneven()) {
+#if ONES_IN_TILE
       ScorePairs pairs;
       pack_scores(pairs, scores);
       update_row_ref(compute_probs_from_bits<true>(probs, pairs, scale_log2, odd_lane), header);
+#else
+      // Turing has no instruction that rounds two floats at once.
+      constexpr bool SUBNORMAL = PV == PV_INT8 && !TURING;
+      log2_probs(p_log2, tile_max, scores, scale_log2, P_MAX_LOG2 - SUBNORMAL * F16_SUBNORMAL_BITS);
+      round_probs<SUBNORMAL>(probs, p_log2, tile_max, header);
+#endif
       return;
     }
-#endif
-    float p_log2[LANE_SCORES];
-    float tile_max[2];
-    float sums[2] = {};
-    if (masked || header.is_uneven()) {
-      if (masked || (HAS_MASK && !QUERY_MASK)) {
-        masked_log2_probs(p_log2, tile_max, scores, scale_log2, tile, make_mask());
-      } else {
-        log2_probs(p_log2, tile_max, scores, scale_log2);
-      }
-      if (header.is_uneven()) start_uneven_tile(p_log2, tile_max, tile, header);
+    if (masked || (HAS_MASK && !QUERY_MASK)) {
+      masked_log2_probs(p_log2, tile_max, scores, scale_log2, tile, make_mask());
     } else {
       log2_probs(p_log2, tile_max, scores, scale_log2);
     }
+    if (header.is_uneven()) start_uneven_tile(p_log2, tile_max, tile, header);
+    round_probs<false>(probs, p_log2, tile_max, header);
+  }
+
+  // With SUBNORMAL, the probabilities count fp16's smallest step. Rounded to fp16, two at a time, they are integers.
+  template <bool SUBNORMAL>
+  DEV void round_probs(Probs& probs, const float (&p_log2)[LANE_SCORES], const float (&tile_max)[2],
+                       const TileHeader& header) {
     update_row_ref(odd_lane ? tile_max[1] : tile_max[0], header);
+    float sums[2] = {};
     UNROLL
     for (int u = 0; u < LANE_SCORES / 8; u++) {
       UNROLL
@@ -143,13 +155,18 @@ struct Softmax {
           p[i] = exp2_fast(p_log2[8 * u + 2 * r + i % 2 + i / 2 * 4]);
         sums[r] += (p[0] + p[1]) + (p[2] + p[3]);
         u32 words[V_BYTES];
-        pack_pv_operand(words, p);
+        if constexpr (SUBNORMAL) {
+          words[0] = __byte_perm(pack_f16x2(p), pack_f16x2(p + 2), 0x6420);
+        } else {
+          pack_pv_operand(words, p);
+        }
         UNROLL
         for (int i = 0; i < V_BYTES; i++)
           probs[2 * (V_BYTES * u + i) + r] = words[i];
       }
     }
-    if (!ROW_SUM_BY_MMA) row_sum += own_row_part(sums) * v_tile_inv_scale;
+    constexpr float FACTOR = 1 << SUBNORMAL * F16_SUBNORMAL_BITS;
+    if (!ROW_SUM_BY_MMA) row_sum += own_row_part(sums) * FACTOR * v_tile_inv_scale;
   }
 
   // Adds the tile's row sums, and leaves a header with which the usual steps add no more. All of it lies off the path

@@ -6,13 +6,14 @@
 #include "ptx/sm75.cuh"
 #endif
 
-// Four core matrices that lie STRIDE bytes apart, as the B operands of two MMAs.
-template <int STRIDE>
+// Two by two core matrices, as the B operands of two neighbouring tiles of columns.
+template <typename Layout>
 DEV void ldmatrix_x4(u32 (&b)[4], u32 address) {
   const u32 lane = threadIdx.x % 32;
+  const u32 row = lane % 8 * 16 + lane / 8 % 2 * Layout::K_STRIDE + lane / 16 * Layout::N_STRIDE;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-               : "r"(address + lane * 16 + lane / 8 * (STRIDE - CORE_BYTES)));
+               : "r"(address + row));
 }
 
 #define MMA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])
@@ -67,39 +68,41 @@ struct MmaPV : VLayout {
 #endif
 };
 
-// acc = A times the transpose of B. A is a warp's 16 rows, in registers. B is core matrices in shared memory.
-template <typename Mma, typename Acc, int ACC_SIZE, int A_SIZE>
-DEV void warp_gemm(Acc (&acc)[ACC_SIZE], const u32 (&a)[A_SIZE], u32 b_smem) {
-  constexpr int CORES_PER_ROW = A_SIZE / 2;
-  // Several tiles of columns advance together, so that no MMA waits for the one before it.
-  constexpr int INTERLEAVED = 4;
+// acc += A times the transpose of B, over 32 bytes of their rows. A is a warp's 16 rows, in registers. B is core
+// matrices in shared memory. All tiles of columns advance together, so that no MMA waits for the one before it.
+template <typename Mma, typename Acc>
+DEV void gemm_step(Acc* acc, const u32* a, u32 b_smem, int k_step) {
   UNROLL
-  for (int i = 0; i < ACC_SIZE; i++)
-    acc[i] = Mma::ACC_INIT;
-  UNROLL
-  for (int first = 0; first < Mma::N_TILES; first += INTERLEAVED) {
-    UNROLL
-    for (int core = 0; core < CORES_PER_ROW; core += 4) {
-      u32 b[INTERLEAVED][4];
-      UNROLL
-      for (int n = 0; n < INTERLEAVED; n++)
-        ldmatrix_x4<Mma::K_STRIDE>(b[n], b_smem + (first + n) * Mma::N_STRIDE + core * Mma::K_STRIDE);
-      UNROLL
-      for (int half = 0; half < 2; half++) {
-        UNROLL
-        for (int n = 0; n < INTERLEAVED; n++)
-          Mma::mma(acc + (first + n) * Mma::ACC_REGISTERS, a + 2 * core + 4 * half, b[n] + 2 * half);
-      }
-    }
+  for (int n = 0; n < Mma::N_TILES; n += 2) {
+    u32 b[4];
+    ldmatrix_x4<Mma>(b, b_smem + n * Mma::N_STRIDE + 2 * k_step * Mma::K_STRIDE);
+    Mma::mma(acc + n * Mma::ACC_REGISTERS, a, b);
+    Mma::mma(acc + (n + 1) * Mma::ACC_REGISTERS, a, b + 2);
   }
 }
 
-// scores = Q K^T, for the packed tile at `tile`.
-DEV void gemm_qk(Scores& scores, const u32 (&q)[HEAD_DIM / 8], u32 tile) { warp_gemm<MmaQK>(scores, q, tile); }
+// scores = Q K^T, for the packed tile at `tile`. Q comes a step at a time, which spares registers.
+template <typename Queries>
+DEV void gemm_qk(Scores& scores, const Queries& q, u32 tile) {
+  UNROLL
+  for (u32& score : scores)
+    score = MmaQK::ACC_INIT;
+  UNROLL
+  for (int k_step = 0; k_step < HEAD_DIM / 32; k_step++) {
+    u32 a[4];
+    q.load_operand(a, k_step);
+    gemm_step<MmaQK>(scores, a, tile, k_step);
+  }
+}
 
 // acc = one part of P V. The last is followed by P times ones, which is its row sums.
 DEV void gemm_pv(TileAcc& acc, const Probs& probs, u32 tile, int part = 0) {
-  warp_gemm<MmaPV>(acc, probs, tile + TILE_V_OFFSET + part * V_PART_BYTES);
+  UNROLL
+  for (auto& sum : acc)
+    sum = MmaPV::ACC_INIT;
+  UNROLL
+  for (int k_step = 0; k_step < BLOCK_N * V_BYTES / 32; k_step++)
+    gemm_step<MmaPV>(acc, probs + 4 * k_step, tile + TILE_V_OFFSET + part * V_PART_BYTES, k_step);
   constexpr u32 E4M3_ONES = 0x38383838;
   const u32 ones[2] = {E4M3_ONES, E4M3_ONES};
   if (ROW_SUM_BY_MMA && part == PV_PARTS - 1) {

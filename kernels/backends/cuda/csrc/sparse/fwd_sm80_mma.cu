@@ -42,7 +42,7 @@ void sparse_fwd(const __grid_constant__ SparseParams params) {
     // Phase 1: S = Q K^T.
     loader.begin_qk(step, next_entry);
     Scores scores;
-    gemm_qk(scores, q.operands, stage);
+    gemm_qk(scores, q, stage);
 
     // Phase 2: P = softmax(S), rounded to PV's type.
     loader.begin_softmax();
@@ -54,9 +54,8 @@ void sparse_fwd(const __grid_constant__ SparseParams params) {
 
     // Phase 3: O = O x rescale + P V.
     loader.begin_pv(step, next_entry);
-    add_pv(softmax, probs, stage, loader.warpgroup);
+    add_pv(softmax, probs, stage, loader.warpgroup, [] {});
 
-    q.reload_from_smem();
     next_entry = entry_after_next;
   }
 

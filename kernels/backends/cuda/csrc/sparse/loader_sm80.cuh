@@ -47,7 +47,7 @@ struct UnitLoader : UnitCopier {
     next_bias = load_k_async(step + 1, next_entry);
   }
 
-  DEV void begin_softmax() const { named_barrier_sync<THREADS>(); }
+  DEV void begin_softmax() const { barrier_after_mmas(warpgroup); }
 
   // Waits for this tile's V, and starts loading the rest of the next tile.
   DEV void begin_pv(int step, u32 next_entry) const {
