@@ -21,6 +21,8 @@ def curves(sparsities: Sequence[float], peers: bool) -> dict[str, list[Contender
         "sage2": [ours("sage2", **MODES["sage2"])],
     }
     if peers:
+        top_k = f"comfy-kitchen keep {KITCHEN_RATIOS[0]}"
+        found[top_k] = list(kitchen_sparse(top_k, topk_ratio=KITCHEN_RATIOS[0]))
         regrouped = "comfy-kitchen regrouped"
         found[regrouped] = [
             contender

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 SPEED_TICKS = (0.1, 0.2, 0.5, 1, 2, 3, 5, 7, 10, 15, 20)
 ERROR_TICKS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
-MARKERS = "osD^v"
+MARKERS = "osD^vP"
 LABEL_GAP = 0.12
 """The least distance between labelled points, as a share of their speed or their quality."""
 
