@@ -25,7 +25,7 @@ void attention_fwd(const __grid_constant__ Params params) {
 
   // Prologue: load the first tile, and quantise Q meanwhile.
   const KeyBlockList key_blocks = work.key_blocks(params);
-  TileLoader loader = {work.kv_tiles(params), key_blocks.num_steps};
+  TileLoader loader = {params, work.first_tile(params), key_blocks.num_steps};
   u32 n_block = key_blocks.n_block(0);
   u32 next_n_block = key_blocks.n_block(1);
 #if TURING
@@ -64,7 +64,7 @@ void attention_fwd(const __grid_constant__ Params params) {
 
     // Phase 3: O = O x rescale + P V.
     loader.begin_pv(step, next_n_block);
-    add_pv(softmax, probs, tile, loader.warpgroup, [&] {
+    add_pv(softmax, probs, tile, [&] {
       if (DEFERS_SUMS) loader.begin_qk(step + 1, next_n_block, n_block_after_next);
     });
 

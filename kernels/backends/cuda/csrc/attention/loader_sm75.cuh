@@ -10,7 +10,8 @@ struct TileLoader {
   static_assert(TILE_HEADER_OFFSET == 2 * TILE_V_OFFSET && TILE_V_OFFSET % STRIDE == 0, "K and V must share `copy`");
   static_assert(TILE_BYTES - TILE_HEADER_OFFSET <= STRIDE, "The header and the bias must be a chunk a thread");
 
-  const char* tiles;
+  const Params& params;
+  u32 first_tile;
   int num_steps;
   const int warpgroup = warpgroup_index();
   StagedCopy<TILE_V_OFFSET / STRIDE> copy;
@@ -19,7 +20,7 @@ struct TileLoader {
   DEV static u32 place(int offset) { return smem_base() + offset + 16 * threadIdx.x; }
   DEV static bool copies_header() { return TILE_HEADER_OFFSET + 16 * threadIdx.x < TILE_BYTES; }
   DEV const char* source(u32 n_block, int offset) const {
-    return tiles + (i64)n_block * TILE_BYTES + offset + 16 * threadIdx.x;
+    return params.tiles + (u64)(first_tile + n_block) * TILE_BYTES + offset + 16 * threadIdx.x;
   }
 
   DEV void load_k(int step, u32 n_block) {

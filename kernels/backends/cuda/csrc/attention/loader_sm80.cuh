@@ -8,7 +8,8 @@
 enum TilePart { PART_K, PART_HEADER_AND_BIAS, PART_V };
 
 struct TileLoader {
-  const char* tiles;
+  const Params& params;
+  u32 first_tile;  // an index, because a pointer would take two registers
   int num_steps;
   const int warpgroup = warpgroup_index();
 
@@ -24,7 +25,7 @@ struct TileLoader {
     if (warpgroup == 0 && step < num_steps) {
       // Computed afresh, because the main loop has no registers for the addresses.
       const u32 own = 16 * opaque(threadIdx.x);
-      const char* src = tiles + (i64)n_block * TILE_BYTES + own;
+      const char* src = params.tiles + (u64)(first_tile + n_block) * TILE_BYTES + own;
       const auto copy = [&](int offset) { cp_async_16(stage(step) + own + offset, src + offset); };
       if constexpr (PART == PART_V) {
         // A loop, because without a branch here ptxas moves the softmax into the next phase, and spills.
@@ -50,7 +51,14 @@ struct TileLoader {
     load_async<PART_K>(step + 1, next_n_block);
   }
 
-  DEV void begin_softmax(u32 n_block) const { barrier_after_mmas(warpgroup); }
+  // With three warpgroups at head_dim 128, ptxas has too few registers to hold many MMAs back.
+  DEV void begin_softmax(u32 n_block) const {
+    if (WARPGROUPS == 3 && HEAD_DIM == 128) {
+      named_barrier_sync<THREADS>();
+    } else {
+      barrier_after_mmas(warpgroup);
+    }
+  }
 
   // Waits for this tile's V, and starts loading the rest of the next tile.
   DEV void begin_pv(int step, u32 next_n_block) const {

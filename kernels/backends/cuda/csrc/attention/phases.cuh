@@ -22,11 +22,11 @@ DEV void barrier_after_mmas(int warpgroup) {
 
 // O = O x rescale + P V. `after_mmas` runs before the last sums, which need neither the tile nor the tensor cores.
 template <typename AfterMmas>
-DEV void add_pv(Softmax& softmax, const Probs& probs, u32 tile, int warpgroup, AfterMmas after_mmas) {
+DEV void add_pv(Softmax& softmax, const Probs& probs, u32 tile, AfterMmas after_mmas) {
   UNROLL
   for (int part = 0; part < PV_PARTS; part++) {
     // Without a barrier, ptxas starts all the parts at once, and spills.
-    if (part) named_barrier_sync<WARPGROUP_THREADS>(2 + warpgroup);
+    if (part) __syncwarp();
     TileAcc acc;
     gemm_pv(acc, probs, tile, part);
     if (part == PV_PARTS - 1) after_mmas();

@@ -79,6 +79,11 @@ struct WorkTile {
 
   DEV const char* kv_tiles(const Params& params) const { return params.tile(params.key_head(head), keys.first_block); }
 
+  // The same, as an index among all tiles.
+  DEV u32 first_tile(const Params& params) const {
+    return params.key_head(head) * params.tile_slots + keys.first_block;
+  }
+
   // Rows past the end of the sequence repeat its last query.
   DEV int token(const Params& params, int row) const {
     const int position = queries.start + min(m_block * BLOCK_M + row, queries.length - 1);

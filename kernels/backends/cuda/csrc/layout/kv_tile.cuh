@@ -82,9 +82,9 @@ DEV int v_channel(int n, int g) { return 8 * (n / 8 * 8 + g / 2 + g % 2 * 4) + n
 DEV int quad_key(int t, int i) { return 2 * t + i % 2 + i / 2 * 8; }
 
 // The registers cannot hold a wide head's output beside the whole of a tile's P V, so that is computed in parts.
-// So it is on Turing, whose copies pass through registers.
+// So it is on mma.sync, which needs registers to load V ahead.
 static_assert(HEAD_DIM <= 128 || (BLOCK_N == 64 && !GATHERED), "BLOCK_N must be 64 for a HEAD_DIM of 256");
-constexpr int PV_CHANNELS = TURING ? 64 : HEAD_DIM <= 128 ? HEAD_DIM : WGMMA ? 128 : 64;
+constexpr int PV_CHANNELS = WGMMA && HEAD_DIM >= 128 ? 128 : 64;
 constexpr int PV_PARTS = HEAD_DIM / PV_CHANNELS;
 constexpr int V_PART_BYTES = PV_CHANNELS / 8 * VLayout::N_STRIDE;
 

@@ -54,7 +54,7 @@ void sparse_fwd(const __grid_constant__ SparseParams params) {
 
     // Phase 3: O = O x rescale + P V.
     loader.begin_pv(step, next_entry);
-    add_pv(softmax, probs, stage, loader.warpgroup, [] {});
+    add_pv(softmax, probs, stage, [] {});
 
     next_entry = entry_after_next;
   }
