@@ -135,7 +135,9 @@ def test_max_error_ends_on_the_dense_kernel_where_nothing_can_be_skipped(kernel,
 @on_units
 @pytest.mark.slow
 def test_max_error_with_so_many_queries_that_a_trial_runs_first(kernel):
-    q, k, v = kernel.place(heads_of(smooth(1, 12_288), half_noise(1, 12_288), normal(1, 1, 12_288, 12_288, 64)))
+    # The second head must be well over the bound at first. With less noise, that depends on the seed.
+    heads = smooth(1, 12_288), smooth(1, 12_288, sharpness=0.5, noise=1.15), normal(1, 1, 12_288, 12_288, 64)
+    q, k, v = kernel.place(heads_of(*heads))
     k, v = k[:, :, :TOKENS], v[:, :, :TOKENS]
     result = kernel.regrouped(q, k, v, sparsity=0.9, max_error=0.15).result
     assert head_errors(result.out, q, k, v).max() <= 1.25 * 0.15
