@@ -57,13 +57,19 @@ def assert_trains(module, tensors, gradient_size=1.0):
 @torch.no_grad()
 def assert_infers(module, tensors):
     """Without gradients, a short call on a card has kernels of its own."""
-    on_card = tensors[0].is_cuda
-    if on_card:
-        poison_free_memory()
-    out = module(*tensors)
-    assert (last_run().backend, last_run().reason) == ("triton" if on_card else "blockwise", None)
+    out = inferred(module, *tensors)
     assert (out.shape, out.dtype) == (tensors[0].shape, tensors[0].dtype)
-    assert fp64.error(out, formula(module, *tensors)) < MAX_ERROR[module.dtype if on_card else "cpu"]
+    assert fp64.error(out, formula(module, *tensors)) < MAX_ERROR[module.dtype if out.is_cuda else "cpu"]
+
+
+@torch.no_grad()
+def inferred(module, q, k, v):
+    """Fails if a fallback ran."""
+    if q.is_cuda:
+        poison_free_memory()
+    out = module(q, k, v)
+    assert (last_run().backend, last_run().reason) == ("triton" if q.is_cuda else "blockwise", None)
+    return out
 
 
 def inputs_for(module, device, *shape, **options):
@@ -113,16 +119,16 @@ def test_without_gradients_the_earlier_of_equal_blocks_win(device):
     q, k, v = inputs_for(module, device, 1, 1, 100, 80 * 64)
     k = k[:, :, :64].repeat(1, 1, 80, 1)
     first_quarter = fp64.attention(q, k[:, :, : 20 * 64], v[:, :, : 20 * 64])
-    assert fp64.error(module(q, k, v), first_quarter) < MAX_ERROR[torch.float16]
+    assert fp64.error(inferred(module, q, k, v), first_quarter) < MAX_ERROR[torch.float16]
 
 
 @torch.no_grad()
 def test_without_gradients_a_nan_stays_in_its_head_and_shows(device):
     module = trained(SparseLinearAttention, 64, 0.2, use_bf16=False, device=device)
     q, k, v = inputs_for(module, device, 1, 2, 200, 900)
-    clean = module(q, k, v)
+    clean = inferred(module, q, k, v)
     q[0, 0, 3, 5] = torch.nan
-    out = module(q, k, v)
+    out = inferred(module, q, k, v)
     assert out[0, 0, 3].isnan().all() and torch.equal(out[0, 1], clean[0, 1])
 
 
