@@ -84,7 +84,7 @@ def _run_on_clip(path: Path) -> None:
         frames = [frame.to_ndarray(width=CLIP_WIDTH, height=CLIP_HEIGHT, format="rgb24") for frame in decoded]
     if len(frames) < CLIP_FRAMES:
         raise SystemExit(f"{path} has {len(frames)} frames, and the recording needs {CLIP_FRAMES}.")
-    # In fp32, because many processors take eighty times as long in bf16.
+    # In fp32, because a processor without bf16 instructions takes far longer in that type.
     model = AutoModel.from_pretrained(CLIP_MODEL, attn_implementation="sdpa", dtype=torch.float32)
     model.get_vision_features(_normalised(numpy.stack(frames)))
 
