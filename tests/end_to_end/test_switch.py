@@ -65,9 +65,7 @@ def test_the_setting_runs_the_mode_and_says_so(comfyui, switch, plain):
 
 
 def test_sla_is_a_newly_added_node(comfyui, switch):
-    inputs = comfyui.inputs_of("AttentionPatch")
-    new = {name: spec[1]["default"] for name, spec in inputs.items() if name != "model"} | {"mode": "sla"}
-    with_node = wan.sample(comfyui, wan.workflow(VIDEO, **new))
+    with_node = wan.sample(comfyui, wan.workflow(VIDEO, mode="sla"))
     switch("sla")
     assert torch.equal(sample(comfyui, wan.workflow(VIDEO))[0], with_node.latent)
     assert status(comfyui, "nodes", "default") == with_node.ran and f"sla on {BACKEND}" in with_node.kernels
