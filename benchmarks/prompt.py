@@ -21,9 +21,9 @@ from tools.shapes import render
 
 from .comfyui import WAN_1_3B
 from .device import describe, find_device
-from .node_defaults import node_defaults
 
 VIDEO = wan.Video(832, 480, 81, steps=20)
+NODE_SPARSITY = wan.workflow(VIDEO, mode="sla")[wan.PATCH]["inputs"]["sparsity"]
 CLIP = render.Clip(videos=16)
 WARM_UP_STEPS = 3
 """Enough for a step that is sparse and one that reuses its order, even after a dense one."""
@@ -31,9 +31,9 @@ WARM_UP_STEPS = 3
 Patches = dict[str, dict[str, Any]]
 
 
-def patches_for(defaults: dict[str, Any], sparsities: Sequence[float]) -> Patches:
-    sparse = {f"sla {x}": defaults | {"mode": "sla", "sparsity": x} for x in sorted(sparsities)}
-    return {"sage2": defaults | {"mode": "sage2"}} | sparse
+def patches_for(sparsities: Sequence[float]) -> Patches:
+    sparse = {f"sla {x}": {"mode": "sla", "sparsity": x} for x in sorted(sparsities)}
+    return {"sage2": {"mode": "sage2"}} | sparse
 
 
 def psnrs(comfyui: ComfyUI, patches: Patches, clip: render.Clip) -> dict[str, dict[str, Any]]:
@@ -76,9 +76,8 @@ def timed_prompt(comfyui: ComfyUI, video: wan.Video, patch: dict[str, Any]) -> d
 
 def add_results(results: dict[str, Any], comfyui: ComfyUI, arguments: argparse.Namespace) -> Iterator[None]:
     """Pauses after each result, so that it can be saved. Each model's prompts run together, so that it loads once."""
-    results["defaults"] = node_defaults(comfyui)
-    print(f"{results['card']}, torch {results['torch']}. A newly added node has {results['defaults']}", flush=True)
-    patches = patches_for(results["defaults"], arguments.sparsities or [results["defaults"]["sparsity"]])
+    print(f"{results['card']}, torch {results['torch']}", flush=True)
+    patches = patches_for(arguments.sparsities or [NODE_SPARSITY])
     for steps in arguments.psnr_steps:
         results["psnr"][str(steps)] = psnrs(comfyui, patches, replace(CLIP, steps=steps, seed=arguments.seed))
         yield

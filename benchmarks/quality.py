@@ -13,7 +13,6 @@ from attention_patch.kernels.planner.machine import forced_backend
 from tools.shapes import render
 
 from .device import find_device
-from .node_defaults import node_defaults
 
 SPARSITIES = (0.5, 0.7, 0.8, 0.9, 0.95)
 DEFAULT = "summarize, regroup (default)"
@@ -33,11 +32,10 @@ def measure(fine_tuned: Path | None) -> dict[str, Any]:
     """Each video's PSNR, by schedule, setting and sparsity."""
     more_models = [fine_tuned] if fine_tuned else []
     with render.serve(*more_models, backend=forced_backend()) as comfyui:
-        defaults: dict[str, Any] = node_defaults(comfyui) | {"strict": True}
         dense = render.pictures(comfyui, CLIP, mode="dense")
 
         def psnr(**patch: Any) -> list[float]:
-            return render.psnr(render.pictures(comfyui, CLIP, **defaults | patch), dense).tolist()
+            return render.psnr(render.pictures(comfyui, CLIP, strict=True, **patch), dense).tolist()
 
         def curve(**patch: Any) -> list[list[float]]:
             return [psnr(mode="sla", sparsity=sparsity, **patch) for sparsity in SPARSITIES]

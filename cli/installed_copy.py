@@ -14,7 +14,7 @@ from .whole_files import write_whole
 
 MANIFEST = "installed-files.txt"
 HASHES = "installed-hashes.json"
-"""Apart from the manifest, whose form release 0.1.0 reads. Without a file's hash, any difference may be the user's."""
+"""A copy may lack this file. Without a file's hash, any difference may be the user's."""
 BACKUPS = "backups"
 
 

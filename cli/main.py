@@ -14,7 +14,7 @@ from typing import Any
 from ..standin.finder import real_location
 from .install import install, install_stand_in, remove_stand_in
 from .progress import note
-from .run import run
+from .run.command import run
 
 
 def _path(text: str) -> Path:
@@ -148,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_bench(commands.add_parser("bench", help="time every mode beside torch's kernels and any installed peers"))
     arguments = parser.parse_args(argv)
     if arguments.command == "bench":
-        from .bench import bench
+        from .bench.command import bench
 
         return bench(arguments)
     if arguments.command == "run":

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
+from .node_types import NodeTypes
 from .workflow import Place, RunError, Workflow, label
 
 
-def assign(workflow: Workflow, assignment: str, inputs_of: Callable[[str], Mapping[str, Sequence[Any]]]) -> Place:
-    """Returns the input that it set. `inputs_of` gives a class's declared inputs, each with its kind first."""
+def assign(workflow: Workflow, assignment: str, types: NodeTypes) -> Place:
+    """Returns the input that it set."""
     target, equals, text = assignment.partition("=")
     if not equals or "." not in target:
         raise RunError(f"--set {assignment}: write it as NODE.INPUT=VALUE")
     node_id, name = _find(workflow, target.strip())
     class_type, inputs = workflow[node_id]["class_type"], workflow[node_id]["inputs"]
-    declared = inputs_of(class_type)
+    declared = types.require(class_type)
     if name not in declared and name not in inputs:
         raise RunError(f"--set {target}: {class_type} has no input {name!r}. It has {', '.join(declared)}")
-    kind = declared[name][0] if name in declared else None
+    kind = types.input(class_type, name).kind
     is_text = kind == "STRING" or isinstance(inputs.get(name), str)
     inputs[name] = text if is_text else _parse(target, text, kind)
     return node_id, name

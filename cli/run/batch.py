@@ -34,7 +34,7 @@ class Batch:
         self.workflow = copy.deepcopy(self._original)
 
         self._apply_mode(arguments.mode, arguments.sparsity)
-        assigned = {assign(self.workflow, assignment, types.require) for assignment in arguments.set}
+        assigned = {assign(self.workflow, assignment, types) for assignment in arguments.set}
         modes = [self.workflow[node_id]["inputs"].get("mode") for node_id in patches.patch_ids(self.workflow)]
         if arguments.sparsity is not None and "sla" not in modes:
             note("--sparsity only applies in mode sla")

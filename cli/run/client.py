@@ -34,14 +34,6 @@ class Client(Connection):
         super().__init__(address)
         self._id = uuid.uuid4().hex
 
-    def inputs_of(self, class_type: str) -> dict[str, Any]:
-        """As the server declares them."""
-        known = self.ask(f"/object_info/{urllib.parse.quote(class_type, safe='')}")
-        if class_type not in known:
-            raise RunError(f"the server has no node {class_type}")
-        groups = known[class_type]["input"]
-        return groups.get("required", {}) | groups.get("optional", {})
-
     def queue(self, workflow: Workflow, options: Mapping[str, Any] | None = None, prompt_id: str | None = None) -> str:
         """`options` are further keys of the request's body. Returns the id that the server gave the prompt."""
         prompt_id = prompt_id or str(uuid.uuid4())

@@ -21,8 +21,6 @@ MIN_SILENCE_SECONDS = 5
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # A program written against release 0.1.0 gives neither.
-    arguments = argparse.Namespace(**{"count": None, "timeout": None} | vars(arguments))
     command = _Command(arguments)
     code, error = 0, None
     try:

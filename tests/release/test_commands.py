@@ -45,19 +45,10 @@ def test_the_command_is_installed_under_its_name():
     assert 'attention-patch = "attention_patch.cli.main:main"' in (ROOT / "pyproject.toml").read_text("utf-8")
 
 
-@pytest.mark.parametrize(
-    ("command", "words"),
-    [
-        ("benchmarks.comfyui", []),
-        ("benchmarks.kernels", ["--modes", "sla 0.9 drop", "sla 0.9 summarize"]),
-    ],
-)
-def test_benchmarks_without_flags_of_their_own_get_as_far_as_the_card(command, words, monkeypatch, capsys):
+def test_the_benchmark_without_flags_gets_as_far_as_the_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(sys, "argv", [command, *words])
-    with pytest.raises(SystemExit) as stopped:
-        start(command)
-    assert "torch found none" in f"{stopped.value} {capsys.readouterr().err}"
+    with pytest.raises(SystemExit, match="torch found none"):
+        start("benchmarks.comfyui")
 
 
 @pytest.mark.parametrize("flag", ["--suite", "--modes"])

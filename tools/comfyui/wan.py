@@ -99,7 +99,10 @@ def install_test_model(base: Path, size: Size | None = None) -> None:
 
 
 def workflow(video: Video, **patch: Any) -> dict[str, Any]:
-    """The shipped workflow without CFG, ending at the latent. With no `patch` inputs, that node is left out."""
+    """The shipped workflow without CFG, ending at the latent.
+
+    Its patch has a new node's defaults for what `patch` leaves out. With no `patch` inputs, there is no such node.
+    """
     shipped = json.loads((ROOT / "workflows" / "api" / "wan21_text_to_video.json").read_text("utf-8"))
     nodes = {node: shipped[node] for node in (LOADER, PATCH, SHIFT, LATENT, SAMPLER)}
     nodes[LOADER]["inputs"]["unet_name"] = MODEL_FILE
