@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .kernels import *  # noqa: F403
     from .pipelines.patch import apply as apply
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 WEB_DIRECTORY = "web"
 _OTHER_NAMES = (
     "KernelError",

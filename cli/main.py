@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import __version__
 from ..standin.finder import real_location
 from .install import install, install_stand_in, remove_stand_in
 from .progress import note
@@ -133,6 +134,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="attention-patch", description="Faster attention for ComfyUI's video models.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     installer = commands.add_parser("install", help="copy the nodes into a ComfyUI, or update an earlier copy")
     _add_install(installer)

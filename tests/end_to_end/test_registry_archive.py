@@ -1,6 +1,5 @@
 """The archive that `comfy node publish` would upload, unpacked into a real ComfyUI as its Manager would."""
 
-import re
 import subprocess
 import zipfile
 
@@ -20,7 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the archive is made of the files that git tracks"),
 ]
 # pyproject.toml names README.md, so `pip install` of the unpacked folder needs it.
-TOP_FILES = {"README.md", "__init__.py", "prestartup_script.py", "pyproject.toml", "requirements.txt"}
+TOP_FILES = {"README.md", "CHANGELOG.md", "__init__.py", "prestartup_script.py", "pyproject.toml", "requirements.txt"}
 NODES = {f"AttentionPatch{kind}" for kind in ("", "Loader", "Report", "Compare", "Raylight")}
 VIDEO = wan.Video(128, 128, 9, steps=1)
 
@@ -60,8 +59,7 @@ def test_it_holds_the_whole_pack_and_nothing_else(archive):
 def test_the_registry_can_read_its_name_and_version_without_running_it(archive):
     settings = pytest.importorskip("tomllib").loads(archive.read("pyproject.toml").decode())
     assert settings["project"]["name"] == FOLDER_NAME
-    source = archive.read(settings["tool"]["comfy"]["version"]["path"]).decode()
-    assert re.findall(r'^__version__ = "(\d+\.\d+\.\d+)"', source, re.MULTILINE) == [__version__]
+    assert settings["project"]["version"] == __version__
 
 
 def test_comfyui_serves_its_nodes_scripts_help_pages_and_templates(comfyui):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from release_surface import arguments_of, lost_keys, recorded
 
+from attention_patch import __version__
 from attention_patch.cli.main import main
 from tools.checkout import ROOT
 
@@ -43,6 +44,14 @@ def test_flags_and_defaults(command):
 
 def test_the_command_is_installed_under_its_name():
     assert 'attention-patch = "attention_patch.cli.main:main"' in (ROOT / "pyproject.toml").read_text("utf-8")
+
+
+def test_the_version_is_the_same_everywhere(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"attention-patch {__version__}\n"
+    assert f'\nversion = "{__version__}"\n' in (ROOT / "pyproject.toml").read_text("utf-8")
+    assert f"\n## {__version__}\n" in (ROOT / "CHANGELOG.md").read_text("utf-8")
 
 
 def test_the_benchmark_without_flags_gets_as_far_as_the_card(monkeypatch):
