@@ -2,25 +2,22 @@
 // Left alone, the front end would give that input the default of a newly added node.
 import { app } from "../../scripts/app.js";
 
-// What the server takes each of these to be when a prompt leaves it out.
-const WHEN_ABSENT = { sparse_start: 0.2, max_error: 0, references: "exact" };
+// What a patch of format 1 means by lacking these inputs.
+const FORMAT_1 = { max_error: 0, references: "exact" };
 
 function migrateWidgets(node, values) {
-  for (const [name, value] of Object.entries(WHEN_ABSENT)) {
+  for (const [name, value] of Object.entries(FORMAT_1)) {
     const index = node.widgets.findIndex((widget) => widget.name === name);
     // By type, because some front ends saved the status panel's empty text after the last input.
     if (index >= 0 && typeof values[index] !== typeof value) node.widgets[index].value = value;
   }
 }
 
-function migratePrompt(prompt) {
-  const migrate = (node) =>
-    node?.class_type === "AttentionPatch" ? { ...node, inputs: { ...node.inputs, ...absent(node.inputs) } } : node;
-  return Object.fromEntries(Object.entries(prompt).map(([id, node]) => [id, migrate(node)]));
-}
-
-function absent(inputs) {
-  return Object.fromEntries(Object.entries(WHEN_ABSENT).filter(([name]) => inputs?.[name] === undefined));
+// The server's rule: only an export of format 1 has sparse_start and no references.
+function migrateApiNode(node) {
+  const inputs = node?.inputs ?? {};
+  const isFormat1 = node?.class_type === "AttentionPatch" && "sparse_start" in inputs && !("references" in inputs);
+  return isFormat1 ? { ...node, inputs: { ...FORMAT_1, ...inputs } } : node;
 }
 
 app.registerExtension({
@@ -29,7 +26,8 @@ app.registerExtension({
     // A workflow in API form has no hook of its own, and its nodes are never configured.
     const loadApiJson = app.loadApiJson;
     app.loadApiJson = function (prompt, ...others) {
-      return loadApiJson.call(this, migratePrompt(prompt), ...others);
+      const nodes = Object.entries(prompt).map(([id, node]) => [id, migrateApiNode(node)]);
+      return loadApiJson.call(this, Object.fromEntries(nodes), ...others);
     };
   },
   nodeCreated(node) {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from .node_types import NodeTypes
+from .patches import spell_out
 from .workflow import Place, RunError, Workflow, label
 
 
@@ -20,6 +21,7 @@ def assign(workflow: Workflow, assignment: str, types: NodeTypes) -> Place:
         raise RunError(f"--set {target}: {class_type} has no input {name!r}. It has {', '.join(declared)}")
     kind = types.input(class_type, name).kind
     is_text = kind == "STRING" or isinstance(inputs.get(name), str)
+    spell_out(workflow[node_id], types)
     inputs[name] = text if is_text else _parse(target, text, kind)
     return node_id, name
 

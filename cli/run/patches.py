@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 from ..progress import note
 from .node_types import NodeTypes
-from .workflow import PATCH, Place, RunError, Workflow, all_inputs, label, source_of, upstream
+from .workflow import PATCH, PATCH_FORMAT_1, Place, RunError, Workflow, all_inputs, label, source_of, upstream
 
 PATCH_TYPES = (PATCH, "AttentionPatchRaylight")
 REPORT = "AttentionPatchReport"
@@ -25,6 +26,14 @@ def set_on_patches(workflow: Workflow, name: str, value: object) -> None:
         raise RunError(f"--{name} needs an Attention Patch node, and this workflow has none. --mode sla adds one")
     for node_id in patch_ids(workflow):
         workflow[node_id]["inputs"][name] = value
+
+
+def spell_out(node: dict[str, Any], types: NodeTypes) -> None:
+    """Writes in the inputs that a patch lacks, or setting sparse_start or references would change their meaning."""
+    inputs = node["inputs"]
+    if node["class_type"] == PATCH and "references" not in inputs:
+        meant = _new_inputs(types) | (PATCH_FORMAT_1 if "sparse_start" in inputs else {})
+        inputs |= meant | inputs
 
 
 def ensure_patched(workflow: Workflow, types: NodeTypes, reserved_ids: Iterable[str] = ()) -> None:
@@ -85,7 +94,6 @@ def _insert(workflow: Workflow, sampled: list[Place], types: NodeTypes, reserved
 
 
 def _new_inputs(types: NodeTypes) -> dict[str, object]:
-    """Left out, an input would mean what it did in release 0.1.0, and not what a newly added node has."""
     return {name: x.settings["default"] for name, x in types.require(PATCH).items() if "default" in x.settings}
 
 

@@ -9,6 +9,8 @@ Workflow = dict[str, dict[str, Any]]
 Place = tuple[str, str]
 """A node's id, and the name of one of its inputs."""
 PATCH = "AttentionPatch"
+PATCH_FORMAT_1 = {"max_error": 0, "references": "exact"}
+"""As in web/migration.js: what a patch that was saved before these inputs existed means by lacking them."""
 
 
 class RunError(Exception):

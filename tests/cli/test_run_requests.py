@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from mock_comfyui import node, sampling
+from mock_comfyui import NODES, declaration, node, sampling
 
 PROMPT = sampling()
 
@@ -127,6 +127,22 @@ def test_mode_keeps_the_wiring_of_a_workflow_with_a_patch(run, server):
     code, _, err = run(nodes, "--mode", "int8")
     nodes["patch"]["inputs"]["mode"] = "int8"
     assert code == 0 and server.prompts == [nodes] and "does not reach node 2 (KSampler)" in err
+
+
+@pytest.mark.parametrize(
+    ("saved", "change", "posted"),
+    [
+        ({}, "sparse_start=0.3", (0.3, "sparse", 0.5)),
+        ({"sparse_start": 0.2}, "sparse_start=0.3", (0.3, "exact", 0)),
+        ({"sparse_start": 0.2}, "references=sparse", (0.2, "sparse", 0)),
+    ],
+)
+def test_set_keeps_the_meaning_of_the_inputs_that_a_patch_lacks(run, server, monkeypatch, saved, change, posted):
+    defaults = {"sparse_start": 0, "references": "sparse", "max_error": 0.5}
+    inputs = {name: ["*", {"default": value}] for name, value in defaults.items()}
+    monkeypatch.setitem(NODES, "AttentionPatch", declaration("MODEL", model=["MODEL"], **inputs))
+    assert run(sampling(patch=node("AttentionPatch", model=["1", 0], **saved)), "--set", f"patch.{change}")[0] == 0
+    assert tuple(server.prompts[0]["patch"]["inputs"][name] for name in defaults) == posted
 
 
 def test_count_gives_fresh_seeds_and_keeps_equal_ones_equal(run, server):

@@ -115,7 +115,7 @@ def test_a_plain_graph():
     assert saved == before
 
 
-RELEASED_PATCH = {"mode": "sla", "sparse_start": 0.2, "max_error": 0, "references": "exact"}
+FORMAT_1_PATCH = {"mode": "sla", "sparse_start": 0.2, "max_error": 0, "references": "exact"}
 LORA = {"on": True, "lora": "a", "strength": 0.5}
 
 
@@ -143,8 +143,8 @@ LORA = {"on": True, "lora": "a", "strength": 0.5}
             {"force_size": "256x?", "custom_height": 512, "format": "mp4", "crf": 9, "videopreview": {"hidden": True}},
             {"custom_width": 256, "custom_height": 0, "format": "mp4", "crf": 9},
         ),
-        ("AttentionPatch", ["sla"], RELEASED_PATCH),
-        ("AttentionPatch", ["sla", 0.1, ""], RELEASED_PATCH | {"sparse_start": 0.1}),
+        ("AttentionPatch", ["sla", 0.2], FORMAT_1_PATCH),
+        ("AttentionPatch", ["sla", 0.1, ""], FORMAT_1_PATCH | {"sparse_start": 0.1}),
         (
             "AttentionPatch",
             ["sla", 0, 0.1, "sparse"],

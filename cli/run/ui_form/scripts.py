@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..workflow import PATCH
+from ..workflow import PATCH, PATCH_FORMAT_1
 from .declared import CONTROLS, Declared
 from .saved import Input
 from .tree import Node
@@ -32,8 +32,6 @@ VIRTUAL = {*REROUTES, GET, PRIMITIVE, "Note", "MarkdownNote", *(f"{name} (rgthre
 
 POWER_LORA_LOADER = "Power Lora Loader (rgthree)"
 CUSTOM_COMBO = "CustomCombo"
-PATCH_WHEN_ABSENT = {"sparse_start": 0.2, "max_error": 0, "references": "exact"}
-"""As in web/migration.js: a patch saved before these inputs existed does not get a new node's defaults."""
 SCRIPTED_WIDGETS = ("LOAD_3D", "WEBCAM", "AUDIO_RECORD", "COMFY_DYNAMICGROUP_V3")
 """The editor's own widgets whose value is made when the workflow is queued."""
 
@@ -83,7 +81,7 @@ def migrate(node: Node, values: dict[str, Any]) -> dict[str, Any]:
     """The changes that scripts make to saved values."""
     values = dict(values)
     if node.type == PATCH:
-        for name, absent in PATCH_WHEN_ABSENT.items():
+        for name, absent in PATCH_FORMAT_1.items():
             # Some editors saved the status panel's empty text after the last input.
             if values.get(name) in (None, ""):
                 values[name] = absent
