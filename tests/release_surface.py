@@ -1,6 +1,7 @@
-"""Describes what users depend on as plain JSON, and reads what release 0.1.0 (ff05b27) gave.
+"""Describes what users depend on as plain JSON, and reads what the releases gave.
 
-The files in release/recorded/ are never recorded again: a test that fails against them has found a broken promise.
+release/recorded/ is from ff05b27, which saved workflows in format 1, and its format_2/ holds what 97d42b2 added.
+These files are never recorded again: a test that fails against them has found a broken promise.
 """
 
 import argparse
@@ -18,6 +19,17 @@ def recorded(name):
     return json.loads((RECORDED / f"{name}.json").read_text("utf-8"))
 
 
+def promised(name):
+    """What all the releases gave, together."""
+    return _joined(recorded(name), recorded(f"format_2/{name}"))
+
+
+def _joined(first, added):
+    if isinstance(first, list):
+        return first + added
+    return first | {key: _joined(first[key], value) if key in first else value for key, value in added.items()}
+
+
 def key_paths(value, prefix=""):
     """Every key in a JSON value, as in `cards[].name`."""
     if isinstance(value, list):
@@ -30,7 +42,7 @@ def key_paths(value, prefix=""):
 
 
 def lost_keys(name, value):
-    return set(recorded("json_keys")[name]) - key_paths(value)
+    return set(promised("json_keys")[name]) - key_paths(value)
 
 
 def parameters(function):

@@ -117,7 +117,7 @@ def test_a_warning_is_shown(editor):
     expect(editor.part("summary")).to_have_text("Nothing was sped up: no attention call reached the patch.")
 
 
-def test_a_workflow_of_the_release_keeps_its_exact_references_and_dense_steps(editor):
+def test_stored_workflows_keep_their_settings(editor):
     name = "wan22_image_to_video"
     saved, api = recorded(f"workflows/{name}"), recorded(f"workflows/api/{name}")
     wanted = copy.deepcopy(api)
@@ -128,13 +128,18 @@ def test_a_workflow_of_the_release_keeps_its_exact_references_and_dense_steps(ed
     editor.do("await app.loadGraphData(app.graph.serialize());")
     assert editor.prompt() == wanted
 
+    # Without sparse_start, a patch is no export, and gets the node's defaults.
     del api["2"]["inputs"]["sparse_start"]
+    wanted["2"]["inputs"] |= {"sparse_start": 0, "references": "sparse"}
     editor.load(api)
     assert all(editor.prompt()[patch] == wanted[patch] for patch in ("2", "5"))
 
-    added = str(editor.add("AttentionPatch", 420, 160))
-    new = {"sparsity": defaults.SPARSITY, "sparse_start": defaults.SPARSE_START, "references": defaults.REFERENCES}
-    assert editor.prompt()[added]["inputs"].items() >= new.items()
+    saved, api = recorded("format_2/every_widget"), recorded("format_2/api/every_widget")
+    editor.do("await app.loadGraphData(a[0]);", saved)
+    opened = editor.prompt()
+    editor.load(api)
+    for prompt in (opened, editor.prompt()):
+        assert all(prompt[key]["inputs"].items() >= node["inputs"].items() for key, node in api.items())
 
 
 def test_the_default_mode_is_chosen_in_the_settings(editor, comfyui):

@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered through ComfyUI: its nodes, its saved workflows, its route, its events and their JSON."""
+"""What the releases offered through ComfyUI: nodes, saved workflows, routes, events and their JSON."""
 
 import asyncio
 import json
@@ -7,13 +7,13 @@ import uuid
 import aiohttp
 import pytest
 from host import NEWER_WORKFLOWS, insert, needs
-from release_surface import RECORDED, lost_keys, recorded
+from release_surface import RECORDED, lost_keys, promised, recorded
 
 from attention_patch.cli.main import main
 from tools.comfyui import wan
 
 pytestmark = pytest.mark.xdist_group("release")
-NODES = recorded("nodes")
+NODES = promised("nodes")
 SAVED = sorted(path.stem for path in (RECORDED / "workflows").glob("*.json"))
 VIDEO = wan.Video(128, 128, 17, steps=2)
 
@@ -83,27 +83,35 @@ def test_a_workflow_saved_in_api_form_is_accepted(comfyui, name):
     assert answer["prompt_id"] and answer["node_errors"] == {}
 
 
-@pytest.mark.parametrize("name", SAVED)
-def test_a_workflow_saved_in_ui_form_gives_each_value_to_the_same_input(comfyui, name):
-    api = recorded(f"workflows/api/{name}")
-    ours = [node for node in recorded(f"workflows/{name}")["nodes"] if node["type"] in NODES]
+@pytest.mark.parametrize(("folder", "name"), [*(("workflows", name) for name in SAVED), ("format_2", "every_widget")])
+def test_a_workflow_saved_in_ui_form_gives_each_value_to_the_same_input(comfyui, folder, name):
+    api = recorded(f"{folder}/api/{name}")
+    ours = [node for node in recorded(f"{folder}/{name}")["nodes"] if node["type"] in NODES]
     assert ours
     for node in ours:
         _, inputs = declared(comfyui, node["type"])
         widgets = [key for key, (kind, _) in inputs.items() if kind in ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")]
-        values = [value for value in node["widgets_values"] if value != "fixed"]
+        values = [value for value in node["widgets_values"] if value not in ("fixed", "increment")]
         wanted = {key: value for key, value in api[str(node["id"])]["inputs"].items() if not isinstance(value, list)}
         assert dict(zip(widgets, values, strict=False)) == wanted
 
 
-def test_an_omitted_input_keeps_its_value(comfyui):
-    defaults = {"sparse_start": 0.2, "sparse_end": 1.0, "skipped": "auto", "regroup": True, "strict": False}
-    (facts,) = comfyui.run(reporting())["report"]["attention_report"]
-    assert facts["settings"].items() >= (defaults | {"dense_blocks": []}).items()
-    assert (facts["settings"]["max_error"], facts["settings"]["references"]) == (0, "exact")
-    omitted, given = (wan.sample(comfyui, nodes) for nodes in (reporting(), reporting(**defaults, dense_blocks="")))
-    assert omitted.ran == given.ran and omitted.latent.equal(given.latent)
-    assert comfyui.run(comparing())[wan.SAMPLER]["attention_comparison"][0]["max_error"] == 0.05
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({}, {}),
+        ({"references": "exact"}, {}),
+        ({"sparse_start": 0.2, "references": "sparse"}, {}),
+        ({"sparse_start": 0.2}, {"references": "exact", "max_error": 0}),
+        ({"sparse_start": 0.2, "max_error": 0.1}, {"references": "exact"}),
+    ],
+    ids=["neither", "no sparse_start", "both", "format 1", "format 1 with max_error"],
+)
+def test_an_omitted_input_gets_the_nodes_default_except_in_an_export_of_format_1(comfyui, given, meant):
+    node, inputs = declared(comfyui, "AttentionPatch")
+    defaults = {name: inputs[name][1]["default"] for name in node["input_order"]["optional"]} | {"dense_blocks": []}
+    (facts,) = comfyui.run(reporting(**given))["report"]["attention_report"]
+    assert facts["settings"].items() >= (defaults | meant | given).items()
 
 
 def test_the_keys_of_the_report_and_the_status_route(comfyui):
@@ -121,17 +129,23 @@ def test_the_keys_of_a_result_that_is_not_finite(comfyui):
 def test_the_keys_of_a_comparison(comfyui):
     shown = comfyui.run(comparing())[wan.SAMPLER]
     assert shown["attention_comparison"][0]["format_version"] == 1
+    assert shown["attention_comparison"][0]["max_error"] == 0.05
     assert not lost_keys("compare", shown)
     assert shown["attention_comparison"][0]["recommended"].keys() >= {"setting", "inputs", "text"}
 
 
 @pytest.mark.parametrize("workflow", [reporting, comparing])
-def test_the_keys_of_run(comfyui, workflow, tmp_path, capsys):
-    (path := tmp_path / "workflow.json").write_text(json.dumps(workflow()))
+def test_the_keys_of_run_and_the_results_route(comfyui, workflow, tmp_path, capsys):
+    nodes = workflow()
+    # The route leaves out a patch whose sampler ComfyUI had in its cache.
+    nodes[wan.SAMPLER]["inputs"]["seed"] += 1
+    (path := tmp_path / "workflow.json").write_text(json.dumps(nodes))
     assert main(["run", str(path), "--server", comfyui.url, "--output", str(tmp_path), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["format_version"] == 1
     assert not lost_keys(f"run, {workflow.__name__}", result)
+    from_route = comfyui.ask(f"/attention_patch/results/{result['prompt_id']}")
+    assert not lost_keys(f"results, {workflow.__name__}", from_route)
 
 
 def test_the_events(comfyui):

@@ -1,4 +1,4 @@
-"""The commands of release 0.1.0: their flags, their environment variables and the keys of their JSON."""
+"""The commands of the releases: their flags, their environment variables and the keys of their JSON."""
 
 import json
 import os
@@ -9,13 +9,13 @@ import sys
 
 import pytest
 import torch
-from release_surface import arguments_of, lost_keys, recorded
+from release_surface import arguments_of, lost_keys, promised
 
 from attention_patch import __version__
 from attention_patch.cli.main import main
 from tools.checkout import ROOT
 
-COMMANDS = recorded("commands")
+COMMANDS = promised("commands")
 pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
 
 
@@ -93,7 +93,7 @@ def test_the_keys_of_a_failure(tmp_path, monkeypatch, capsys):
     assert "ATTENTION_PATCH_BACKEND" in json.loads(capsys.readouterr().out)["error"]
 
 
-@pytest.mark.parametrize("backend", ["wgmma", "mma", "triton", "reference"])
+@pytest.mark.parametrize("backend", ["wgmma", "mma", "mma75", "triton", "reference"])
 def test_the_variables_of_the_library(backend, tmp_path, monkeypatch, capsys):
     # With a card, doctor would compile every kernel into this empty cache.
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

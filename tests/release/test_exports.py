@@ -1,4 +1,4 @@
-"""The names that release 0.1.0 exported, their signatures, and the modules that it pickled."""
+"""The names that the releases exported, their signatures, and the modules that they pickled."""
 
 import dataclasses
 import importlib
@@ -6,12 +6,12 @@ import inspect
 
 import pytest
 import torch
-from release_surface import RECORDED, parameters, recorded
+from release_surface import RECORDED, parameters, promised
 
 import attention_patch
 from attention_patch.kernels.testing import fp64
 
-EXPORTS = recorded("exports")
+EXPORTS = promised("exports")
 
 
 def assert_takes_the_same_calls(function, before):
