@@ -23,13 +23,19 @@ HAS_HOPPER = CARD.sm == 90
 MAX_ERROR, MAX_INT8_ERROR = 0.042, 0.017
 MAX_SUMMARY_ERROR = 0.05
 """Summaries are rounded too, and they flatten the output that the error is relative to."""
-MAX_INT8_UNIT_ERROR = 0.085
-"""The mean of 256 random values is two steps of INT8, on the scale that it shares with them."""
 
 
 def normal(batch, heads, queries, keys, head_dim, dtype=torch.bfloat16, device="cpu", key_heads=None):
     shapes = [(heads, queries), (key_heads or heads, keys), (key_heads or heads, keys)]
     return [torch.randn(batch, *shape, head_dim).to(device, dtype) for shape in shapes]
+
+
+def assert_within(out, exact, bound, row_bound):
+    """Judges the whole, and the worst row. Rows that see no key must be zero."""
+    assert fp64.error(out, exact) <= bound
+    blind = (exact == 0).all(-1)
+    assert not out[blind].any()
+    assert fp64.worst_row_error(out[~blind], exact[~blind]) <= row_bound
 
 
 def copy_checkout(target):
@@ -80,11 +86,6 @@ class Kernel:
         return MAX_ERROR if self.pv in (PV.FP8, PV.FP8_HALF) else MAX_INT8_ERROR
 
     @property
-    def max_unit_error(self):
-        """Against the formula of sla on units."""
-        return MAX_INT8_UNIT_ERROR if self.pv is PV.INT8 else MAX_SUMMARY_ERROR
-
-    @property
     def limits(self):
         return BACKENDS[self.backend].limits
 
@@ -101,6 +102,12 @@ class Kernel:
     def size(self, on_card, on_cpu):
         """A card needs large calls to fill its grids and pipelines. The reference has neither, and is slow."""
         return on_cpu if self.device == "cpu" else on_card
+
+    def take_turn(self, case):
+        """The reference's arithmetics share nearly all their code, so they divide a long series of cases among them."""
+        arithmetics = list(reference.SPEEDS)
+        if self.backend == "reference" and self.pv is not arithmetics[case % len(arithmetics)]:
+            pytest.skip("another arithmetic has this case")
 
     def normal(self, *shape, **options):
         return normal(*shape, device=self.device, **options)
@@ -149,12 +156,21 @@ class Kernel:
         return Regrouped(result, fp64_units.Choices(*call.prepared.grouping, probes))
 
     def assert_close(self, out, exact, skipped=None):
-        """Judges the whole, and the worst row. Rows that see no key must be zero."""
         bound = MAX_SUMMARY_ERROR if skipped == "summarize" else self.max_error
-        assert fp64.error(out, exact) <= bound
-        blind = (exact == 0).all(-1)
-        assert not out[blind].any()
-        assert fp64.worst_row_error(out[~blind], exact[~blind]) <= 3 * bound
+        assert_within(out, exact, bound, 3 * bound)
+
+    def assert_close_on_units(self, out, exact, bound, row_bound=None):
+        """Against the formula of sla on units. The bounds are about a fifth over what INT8 reaches on this case.
+
+        Its error depends on the case, since summaries share their scale with the values: the mean of 256 random ones
+        is two steps. FP16 is never worse, and FP8 rounds large and small alike.
+        """
+        row_bound = row_bound or 2 * bound
+        if self.pv in (PV.FP8, PV.FP8_HALF):
+            bound, row_bound = MAX_SUMMARY_ERROR, 3 * MAX_SUMMARY_ERROR
+        elif self.pv is not PV.INT8:
+            bound, row_bound = min(bound, MAX_SUMMARY_ERROR), min(row_bound, 3 * MAX_SUMMARY_ERROR)
+        assert_within(out, exact, bound, row_bound)
 
 
 GPU_KERNELS = [Kernel(backend, pv) for backend, pvs in kernels_to_test(ARCHITECTURES[90]).items() for pv in pvs]

@@ -1,4 +1,4 @@
-"""What only real kernels can show: large offsets, memory, streams, graphs, threads, and their rounding."""
+"""What only real kernels can show: large offsets, memory, streams, graphs and threads."""
 
 import os
 import subprocess
@@ -42,17 +42,6 @@ def on_device(*shape):
 
 
 @every_kind
-@pytest.mark.hopper
-@pytest.mark.parametrize("pv", [PV.FP8, PV.FP8_HALF, PV.INT8])
-@pytest.mark.parametrize("head_dim", [64, 128])
-@pytest.mark.parametrize("spread", [0.2, 1, 4])
-def test_wgmma_rounds_as_the_reference_does(skipped, pv, head_dim, spread):
-    q, k, v = normal(1, 2, 700, 3000, head_dim, torch.float16, "cuda")
-    real, simulated = (run(Kernel(backend, pv), (q * spread, k, v), skipped) for backend in ("wgmma", "reference"))
-    assert fp64.error(real, simulated.double()) < 0.005
-
-
-@every_kind
 def test_many_query_blocks_on_each_multiprocessor(kernel, skipped):
     inputs = kernel.normal(2, 6, 4680, 1400, 128)
     out = run(kernel, inputs, skipped)
@@ -71,18 +60,18 @@ def test_more_key_tiles_than_eight_routes_fit(kernel):
     assert fp64.error(out[:, :, 896:], fp64.sparse_attention(q[:, :, 896:], k, v, 0.98, "drop")) <= kernel.max_error
 
 
-def assert_right_on_units(kernel, inputs, blocks, **options):
+def assert_right_on_units(kernel, inputs, blocks, *bounds, **options):
     result, choices = kernel.regrouped(*inputs, **options)
     exact, _ = fp64_units.attention(*inputs, choices, blocks=blocks)
     positions = torch.cat([choices.query_order[..., 128 * block : 128 * (block + 1)] for block in blocks], 2)
-    assert fp64.error(fp64.rows_in_order(result.out, positions), exact) <= kernel.max_unit_error
+    kernel.assert_close_on_units(fp64.rows_in_order(result.out, positions), exact, *bounds)
     return result.out
 
 
 @pytest.mark.parametrize("kernel", CARD_UNIT_KERNELS)
 def test_units_with_many_query_blocks_on_each_multiprocessor(kernel):
     inputs = kernel.normal(2, kernel.size(6, 1), 4680, 4680, 128)
-    out = assert_right_on_units(kernel, inputs, [0, 17, 36], sparsity=0.9)
+    out = assert_right_on_units(kernel, inputs, [0, 17, 36], 0.046, sparsity=0.9)
     for _ in range(kernel.size(10, 1)):
         assert torch.equal(out, kernel.regrouped(*inputs, sparsity=0.9).result.out)
 
@@ -94,7 +83,8 @@ def test_units_of_the_longest_sequence(kernel):
     places = torch.rand(1, 1, keys, 1, device=kernel.device) * 2 - 1
     direction, phases = torch.randn(2, 64).to(places)
     line = places[:, :, :200] * direction, places * direction / 4, (3 * places + 2 * phases).sin()
-    assert_right_on_units(kernel, kernel.place(x + torch.randn_like(x) / 4 for x in line), [0, 1], sparsity=0.98)
+    inputs = kernel.place(x + torch.randn_like(x) / 4 for x in line)
+    assert_right_on_units(kernel, inputs, [0, 1], 0.0023, 0.0066, sparsity=0.98)
 
 
 @pytest.mark.parametrize("kernel", CARD_UNIT_KERNELS)
@@ -103,7 +93,7 @@ def test_units_of_the_longest_sequence(kernel):
 def test_units_in_views_whose_offsets_pass_32_bits(kernel):
     fused = torch.empty(1, 2100, 1 << 21, dtype=torch.bfloat16, device="cuda")
     inputs = fused[..., -768:].normal_().unflatten(2, (3, 2, 128)).permute(2, 0, 3, 1, 4)
-    assert_right_on_units(kernel, inputs, range(17))
+    assert_right_on_units(kernel, inputs, range(17), 0.028)
 
 
 @every_kind

@@ -29,7 +29,7 @@ def test_units(kernel, seed):
     routed = choices.key_order[..., :routed_keys]
     assert not any(((start <= routed) & (routed < stop)).any() for start, stop in keep)
     exact, _ = fp64_units.attention(q, k, v, choices, None, None if mask is None else mask[0], keep, query_keep=())
-    assert fp64.error(fp64.rows_in_order(result.out, choices.query_order), exact) <= kernel.max_unit_error
+    kernel.assert_close_on_units(fp64.rows_in_order(result.out, choices.query_order), exact, 0.025)
     assert result.run.exact_share == pytest.approx(1 - routed_keys / k.shape[2] * (1 - max(0.2, 128 / routed_keys)))
 
 

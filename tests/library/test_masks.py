@@ -96,6 +96,7 @@ def test_loud_tiles_do_not_reach_the_queries_that_cannot_see_them(kernel):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_mixtures(kernel, seed):
+    kernel.take_turn(seed)
     pick = random.Random(seed)
     batch, key_heads, queries, keys = (
         pick.randint(1, 3),

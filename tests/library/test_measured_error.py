@@ -135,6 +135,7 @@ def test_max_error_ends_on_the_dense_kernel_where_nothing_can_be_skipped(kernel,
 @on_units
 @pytest.mark.slow
 def test_max_error_with_so_many_queries_that_a_trial_runs_first(kernel):
+    kernel.take_turn(0)
     # The second head must be well over the bound at first. With less noise, that depends on the seed.
     heads = smooth(1, 12_288), smooth(1, 12_288, sharpness=0.5, noise=1.15), normal(1, 1, 12_288, 12_288, 64)
     q, k, v = kernel.place(heads_of(*heads))

@@ -83,7 +83,7 @@ def inputs_for(module, device, *shape, **options):
 @pytest.mark.parametrize(("head_dim", "use_bf16"), [(128, True), (64, False)])
 def test_output_and_gradients(device, feature_map, block_size, head_dim, use_bf16):
     module = trained(SparseLinearAttention, head_dim, 0.3, feature_map, *block_size, use_bf16, device=device)
-    assert_trains(module, inputs_for(module, device, 2, 2, 333, 1001))
+    assert_trains(module, inputs_for(module, device, 2 if device == "cuda" else 1, 2, 333, 1001))
 
 
 @pytest.mark.parametrize("seed", range(12))

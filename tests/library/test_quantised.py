@@ -77,6 +77,7 @@ def test_query_lengths(kernel, queries):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_shapes_layouts_and_strides(kernel, seed):
+    kernel.take_turn(seed)
     pick = random.Random(seed)
     batch, key_heads, group = pick.randint(1, 3), pick.randint(1, 3), pick.choice([1, 1, 4])
     queries, keys, head_dim = pick.randint(20, 600), pick.randint(1, 900), pick.choice([64, 128])

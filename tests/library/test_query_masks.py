@@ -29,6 +29,7 @@ def test_regions(kernel, hiding):
 
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(x, marks=pytest.mark.slow) for x in range(8, 24))])
 def test_random_masks(kernel, seed):
+    kernel.take_turn(seed)
     pick = random.Random(seed)
     torch.manual_seed(seed)
     batch, key_heads, sharing = pick.choice([(1, 2, 1), (2, 1, 2), (2, 2, 1), (1, 2, 2)])

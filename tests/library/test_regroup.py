@@ -33,6 +33,7 @@ def test_it_finds_the_keys_that_top_k_alone_cannot(kernel, head_dim, has_one_ord
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_calls_are_sla_on_a_permutation(kernel, seed):
+    kernel.take_turn(seed)
     pick = random.Random(seed)
     key_heads, queries = pick.randint(1, 2), pick.randint(300, kernel.size(1500, 400))
     keys = pick.randint(*kernel.size((2000, 5000), (1600, 2000)))

@@ -28,6 +28,7 @@ def test_unit_normal(kernel, skipped, dtype, head_dim):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_random_shapes(kernel, seed):
+    kernel.take_turn(seed)
     pick = random.Random(seed)
     key_heads, queries, keys = pick.randint(1, 2), pick.randint(16, kernel.size(1300, 300)), pick.randint(129, 5000)
     heads = key_heads * pick.choice([1, 3])
@@ -113,6 +114,7 @@ def test_every_row_sees_a_prefix_that_is_to_be_kept(kernel, regroup):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_ranges_to_keep(kernel, seed):
+    kernel.take_turn(seed)
     pick = random.Random(seed)
     tokens = pick.randint(*kernel.size((1500, 2000), (1000, 1200)))
     keep = [(start, start + pick.randint(0, 140)) for start in pick.sample(range(tokens - 140), pick.randint(1, 3))]

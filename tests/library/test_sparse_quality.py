@@ -55,6 +55,7 @@ def slow(*arguments):
     ids=str,
 )
 def test_sharp_local_attention_is_never_much_worse_than_on_plain_top_k(kernel, grid, sharpness, base, content):
+    kernel.take_turn(sharpness + 1)
     q, k, v = kernel.place(local_rope(grid, sharpness, base, content))
     exact = fp64.attention(q[:, :, ROWS], k, v)
     plain = row_errors(kernel(q[:, :, ROWS], k, v, "sla", sparsity=0.9, skipped="drop"), exact)

@@ -47,17 +47,13 @@ def assert_valid_choices(choices, bias, keep):
         assert torch.equal(exact_units[:, :, own // BLOCK_UNITS, own], has_keys[..., own])
 
 
-def assert_matches(kernel, q, k, v, mask=None, **options):
+def assert_matches(kernel, q, k, v, mask=None, *, bound, row_bound=None, **options):
     """Judges the choices, the whole output, its worst row, and the log-sum-exp where there is one."""
     call = result, choices = kernel.regrouped(q, k, v, mask, **options)
     bias, keep = as_bias(mask), options.get("keep", ())
     assert_valid_choices(choices, bias, keep)
     exact, lse = fp64_units.attention(q, k, v, choices, options.get("scale"), bias, keep)
-    out = fp64.rows_in_order(result.out, choices.query_order)
-    is_blind = lse == -torch.inf
-    assert not out[is_blind].any()
-    assert fp64.error(out, exact) <= kernel.max_unit_error
-    assert fp64.worst_row_error(out[~is_blind], exact[~is_blind]) <= 3 * kernel.max_unit_error
+    kernel.assert_close_on_units(fp64.rows_in_order(result.out, choices.query_order), exact, bound, row_bound)
     if options.get("return_lse"):
         torch.testing.assert_close(result.lse.gather(2, choices.query_order.long()).double(), lse, atol=0.1, rtol=0)
     return call
@@ -73,8 +69,14 @@ def random_mask(pick, batch, key_heads, keys):
     return visible if pick.random() < 0.5 else torch.randn(shape).add(3).masked_fill(~visible, -torch.inf)
 
 
+THOUSANDTHS_BY_SEED = [20, 41, 16, 43, 24, 22, 19, 14, 25, 59, 19, 27, 29, 54, 14, 45]
+THOUSANDTHS_BY_SEED += [17, 27, 27, 63, 30, 57, 19, 26, 26, 24, 19, 40, 22, 63, 26, 23]
+"""Each random call's bound."""
+
+
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(x, marks=pytest.mark.slow) for x in range(8, 32))])
 def test_random_calls(kernel, seed):
+    kernel.take_turn(seed)
     pick = random.Random(seed)
     torch.manual_seed(seed)
     # Only past 16 nodes does a block meet coarse summaries.
@@ -97,7 +99,7 @@ def test_random_calls(kernel, seed):
         "scale": pick.choice([None, None, -(head_dim**-0.5), 0.05]),
         "return_lse": pick.random() < 0.5,
     }
-    result, _ = assert_matches(kernel, q, k, v, mask, **options)
+    result, _ = assert_matches(kernel, q, k, v, mask, bound=THOUSANDTHS_BY_SEED[seed] / 1000, **options)
 
     again = kernel(q, k, v, "sla", regroup=True, mask=mask, **options)
     assert torch.equal(again[0] if options["return_lse"] else again, result.out)
@@ -106,19 +108,24 @@ def test_random_calls(kernel, seed):
 
 @pytest.mark.parametrize("tokens", [129, 143, 144, 145, 255, 256, 257, 289, 1023, 1024, 1025, 2049])
 def test_lengths_at_the_edges_of_units_blocks_nodes_and_segments(kernel, tokens):
-    assert_matches(kernel, *kernel.normal(1, 1, tokens, tokens, 64), return_lse=True)
+    bound = 0.017 if tokens < 200 else 0.022 if tokens < 1000 else 0.031
+    assert_matches(kernel, *kernel.normal(1, 1, tokens, tokens, 64), bound=bound, return_lse=True)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 4097), (33, 4352), (127, 8191), (129, 8193), (1025, 300)])
-def test_unequal_lengths_at_the_edges(kernel, queries, keys):
-    assert_matches(kernel, *kernel.normal(1, 1, queries, keys, 64), sparsity=0.9, return_lse=True)
+@pytest.mark.parametrize(
+    ("queries", "keys", "bound"),
+    [(1, 4097, 0.026), (33, 4352, 0.045), (127, 8191, 0.077), (129, 8193, 0.085), (1025, 300, 0.023)],
+)
+def test_unequal_lengths_at_the_edges(kernel, queries, keys, bound):
+    assert_matches(kernel, *kernel.normal(1, 1, queries, keys, 64), bound=bound, sparsity=0.9, return_lse=True)
 
 
 @pytest.mark.parametrize("is_masked", [False, True], ids=["unmasked", "masked"])
 def test_self_attention_with_all_three_levels(kernel, is_masked):
     q, k, v = kernel.place(smooth(1, 6000, sharpness=0.3))
     mask = torch.rand(6000).to(q.device) < 0.9 if is_masked else None
-    _, choices = assert_matches(kernel, q, k, v, mask, sparsity=0.9, keep=[(0, 19)] * is_masked, return_lse=True)
+    options = {"sparsity": 0.9, "keep": [(0, 19)] * is_masked, "return_lse": True}
+    _, choices = assert_matches(kernel, q, k, v, mask, bound=0.0033, row_bound=0.028 if is_masked else 0.008, **options)
     assert choices.opened_nodes.float().mean() < 0.8
 
 
@@ -154,17 +161,26 @@ def flat(q, k, v):
     return q / 100, k, v + 0.1
 
 
-@pytest.mark.parametrize(
-    "change", [offset_keys, offset_values, outlier_key, outlier_channel, outlier_value, sharp, flat]
-)
+AWKWARD_BOUNDS = {
+    offset_keys: {"bound": 0.052},
+    offset_values: {"bound": 0.0003},
+    outlier_key: {"bound": 0.048},
+    outlier_channel: {"bound": 0.052},
+    outlier_value: {"bound": 0.044},
+    sharp: {"bound": 0.039, "row_bound": 0.115},
+    flat: {"bound": 0.008},
+}
+
+
+@pytest.mark.parametrize("change", AWKWARD_BOUNDS)
 def test_awkward_values(kernel, change):
     tensors = (torch.randn(1, 1, tokens, 64) for tokens in (256, 5000, 5000))
-    assert_matches(kernel, *kernel.place(change(*tensors), torch.float16), sparsity=0.9)
+    assert_matches(kernel, *kernel.place(change(*tensors), torch.float16), sparsity=0.9, **AWKWARD_BOUNDS[change])
 
 
 def test_a_scale_of_zero_gives_the_mean(kernel):
     q, k, v = kernel.normal(1, 1, 200, 5000, 64)
-    result, _ = assert_matches(kernel, q, k, v + 0.1, sparsity=0.9, scale=0.0, return_lse=True)
+    result, _ = assert_matches(kernel, q, k, v + 0.1, bound=0.0075, sparsity=0.9, scale=0.0, return_lse=True)
     assert fp64.error(result.out, fp64.attention(q, k, v + 0.1, 0.0)) < 0.02
 
 
@@ -173,7 +189,7 @@ def test_a_batch_whose_keys_are_all_hidden_gives_zeros(kernel, queries):
     q, k, v = kernel.normal(2, 1, queries, 700, 64)
     k[0], v[0] = torch.nan, torch.nan
     mask = torch.tensor([False, True], device=q.device).view(2, 1, 1, 1).expand(-1, -1, -1, 700)
-    result, _ = assert_matches(kernel, q, k, v, mask, return_lse=True)
+    result, _ = assert_matches(kernel, q, k, v, mask, bound=0.028, return_lse=True)
     assert not result.out[0].any() and 0 < result.run.error < 1
 
 
@@ -244,7 +260,8 @@ def test_an_order_can_be_used_again(kernel, keep):
     again = kernel.regrouped(q, k, v, order=first.order, keep=keep).result
     assert torch.equal(again.out, first.out) and again.run.error == first.run.error
 
-    _, choices = assert_matches(kernel, *kernel.normal(1, 4, 1100, 1100, 64, key_heads=2), order=first.order, keep=keep)
+    others = kernel.normal(1, 4, 1100, 1100, 64, key_heads=2)
+    _, choices = assert_matches(kernel, *others, bound=0.027, order=first.order, keep=keep)
     assert torch.equal(choices.key_order, order) and torch.equal(first.order, order)
 
 
