@@ -5,6 +5,7 @@ Most cards have never run these kernels before a user's does, and a wrong one wo
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -27,6 +28,10 @@ from .errors import KernelError
 MAX_ERROR = 0.07
 """Twice what the least exact kernel gives here."""
 MAX_TRAINING_ERROR = 0.05
+MAX_ROW_ERROR = 0.25
+"""Three times what the least exact kernel gives. The whole would hardly show a lost row."""
+MAX_GAIN_ERROR = 0.025
+"""Twice what the least exact kernel gives. Most rounding averages out of the gain."""
 QUERIES, KEYS = 333, 750
 REGROUPED_TOKENS = 18 * TILE
 """Enough for the kernels that split long runs, which every real video uses."""
@@ -106,23 +111,20 @@ class SelfTestCase:
     def run(self, inputs: Inputs) -> Output:
         return self.executable.prepare(inputs).attend()
 
+    @functools.cached_property
+    def exact(self) -> Tensor:
+        """In fp32, or its rounding would count as error that the kernel failed to measure."""
+        out = chunked.attend(self.spec, self.inputs._replace(q=self.inputs.q.float())).out
+        return out + self.inputs.linear.attend(*self.inputs[:3]) if self.inputs.linear else out
+
     def error(self) -> float:
-        """Raises KernelError if it is too large."""
+        """Raises KernelError if the kernel is wrong."""
         if self.plan.pv is None:
-            error = self._training_error()
-            if not error <= MAX_TRAINING_ERROR:
-                raise KernelError(f"they failed their self-test, with an error of {error:.3f}")
-            return error
-        # In fp32, or its rounding would count as error that the kernel failed to measure.
-        exact = chunked.attend(self.spec, self.inputs._replace(q=self.inputs.q.float())).out
-        if self.inputs.linear:
-            exact += self.inputs.linear.attend(*self.inputs[:3])
+            return self._training_error()
         output = self.run(self.inputs)
-        error = float(_relative_error(output.out, exact))
-        if not error <= MAX_ERROR:
-            raise KernelError(f"it failed its self-test, with an error of {error:.3f} against exact attention")
+        error = _judge(_deviations(output.out, self.exact), MAX_ERROR, "it failed its self-test")
         if output.heads is not None:
-            true = float(torch.stack(list(map(_relative_error, output.out[0], exact[0]))).mean())
+            true = float(torch.stack(list(map(_relative_error, output.out[0], self.exact[0]))).mean())
             measured = float(output.heads[..., 0].mean())
             if not true / MAX_MEASURED_RATIO <= measured <= true * MAX_MEASURED_RATIO:
                 raise KernelError(f"it failed its self-test, measuring an error of {true:.3f} as {measured:.3f}")
@@ -141,12 +143,30 @@ class SelfTestCase:
             leaves = [x.requires_grad_() for x in (*inputs[:3], inputs.linear.weight, inputs.linear.bias)]
             outputs = self.run(inputs).out, topk.attend_trained(self.spec, self.plan.layout, inputs).out
             got, exact = ((out.detach(), *torch.autograd.grad(out, leaves, gradient)) for out in outputs)
-            errors = [*map(_relative_error, got, exact), _relative_error(inferred, exact[0])]
-            return float(torch.stack(errors).max())
+            deviations = torch.stack([*map(_deviations, got, exact), _deviations(inferred, exact[0])])
+            return _judge(deviations.amax(0), MAX_TRAINING_ERROR, "they failed their self-test")
 
 
 def _relative_error(out: Tensor, exact: Tensor) -> Tensor:
     return (out.float() - exact.float()).norm() / exact.float().norm()
+
+
+def _deviations(out: Tensor, exact: Tensor) -> Tensor:
+    """The error of the whole, that of the worst row, and how far the gain is from 1."""
+    exact = exact.float()
+    difference, sizes = out.float() - exact, exact.norm(dim=-1)
+    # A row may be zero, or small only because its terms cancel.
+    rows = difference.norm(dim=-1) / sizes.maximum(sizes.mean() / 2)
+    gain = (difference * exact).sum() / exact.square().sum()
+    return torch.stack([_relative_error(out, exact), rows.max(), gain.abs()])
+
+
+def _judge(deviations: Tensor, max_error: float, failure: str) -> float:
+    error, row, gain = deviations.tolist()
+    if not (error <= max_error and row <= MAX_ROW_ERROR and gain <= MAX_GAIN_ERROR):
+        found = f"{error:.3f} against exact attention ({row:.3f} in the worst row, {gain:.3f} in the gain)"
+        raise KernelError(f"{failure}, with an error of {found}")
+    return error
 
 
 def _example(device: torch.device, dtype: torch.dtype, head_dim: int, features: Features) -> tuple[CallSpec, Inputs]:

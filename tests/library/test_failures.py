@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+from unittest import mock
 
 import pytest
 import torch
@@ -12,10 +13,10 @@ from attention_patch import KernelError, attention, last_run
 from attention_patch.cli import doctor
 from attention_patch.cli.main import main
 from attention_patch.kernels import dispatch, record, selftest
+from attention_patch.kernels.backends import TRAINED
 from attention_patch.kernels.backends.cuda.config import AttentionConfig
 from attention_patch.kernels.backends.cuda.jit import programs
 from attention_patch.kernels.backends.eager import (
-    chunked,
     loud_tokens,
     reference,
     regroup,
@@ -76,23 +77,46 @@ FEATURES += [{"skipped": "summarize", "block_size": (64, 64)}, {"block_mask": Tr
 FEATURES += [{"skipped": "drop", "block_size": (128, 64), "feature_map": name} for name in ("softmax", "relu")]
 
 
+def assert_passes_with_room(case):
+    """Other cards round a little differently, and a false failure would cost their owners the kernel."""
+    shares = {"MAX_ERROR": 0.7, "MAX_TRAINING_ERROR": 0.5, "MAX_ROW_ERROR": 0.4, "MAX_GAIN_ERROR": 0.55}
+    with mock.patch.multiple(selftest, **{name: share * getattr(selftest, name) for name, share in shares.items()}):
+        assert case.error() < selftest.MAX_ERROR
+
+
+def without_its_last_row(out, head=-1):
+    out = out.clone()
+    out[0, head, -1] = 0
+    return out
+
+
+WRONG_OUTPUTS = [
+    lambda out: out * torch.nan,
+    lambda out: out.roll(1, 3),
+    lambda out: out * 1.05,
+    lambda out: out * 0.95,
+    without_its_last_row,
+    # The other head may have loud values, beside which this row is small.
+    functools.partial(without_its_last_row, head=0),
+]
+
+
 @pytest.mark.parametrize(
     "features", [pytest.param(x, marks=[pytest.mark.slow] * ("one_order" in x)) for x in FEATURES], ids=str
 )
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_the_self_test_passes_right_kernels_with_room_and_fails_wrong_ones(monkeypatch, kernel, features, head_dim):
+def test_the_self_test_passes_right_kernels_with_room_and_fails_wrong_ones(kernel, features, head_dim):
+    if "one_order" in features:
+        kernel.take_turn(head_dim // 64 + features["mask"])
     device, state = torch.empty(0, device=kernel.device).device, torch.get_rng_state()
     case = selftest.SelfTestCase(
         device, kernel.backend, kernel.pv, torch.bfloat16, head_dim, selftest.Features(**features)
     )
     output = case.run(case.inputs)
     case.run = lambda _: output
-    # The judge is the slow part, and its inputs stay the same.
-    exact = chunked.attend(case.spec, case.inputs._replace(q=case.inputs.q.float()))
-    monkeypatch.setattr(chunked, "attend", lambda *_: exact._replace(out=exact.out.clone()))
-    assert case.error() < 0.7 * selftest.MAX_ERROR
+    assert_passes_with_room(case)
     assert torch.equal(state, torch.get_rng_state())
-    spoiled = [output._replace(out=out) for out in (output.out * torch.nan, output.out.roll(1, 3), output.out * 1.1)]
+    spoiled = [output._replace(out=spoil(output.out)) for spoil in WRONG_OUTPUTS]
     if output.heads is not None:
         spoiled += [output._replace(heads=output.heads * factor) for factor in (0, 0.5, 2, torch.nan)]
         for factor in (0.8, 1.25):
@@ -111,9 +135,31 @@ def test_the_self_test_covers_query_masks_and_wide_heads(kernel, head_dim, has_m
         pytest.skip("this kernel takes no wide heads")
     device, features = torch.empty(0, device=kernel.device).device, selftest.Features(query_mask=has_mask)
     case = selftest.SelfTestCase(device, kernel.backend, kernel.pv, torch.bfloat16, head_dim, features)
-    assert case.error() < 0.7 * selftest.MAX_ERROR
+    assert_passes_with_room(case)
     if has_mask:
         case.run = lambda inputs, run=case.run: run(inputs._replace(mask=inputs.mask.where(inputs.mask < -1, 0)))
+        with pytest.raises(KernelError, match="self-test"):
+            case.error()
+
+
+@pytest.mark.parametrize("part", ["output", "output without gradients", "gradient"])
+def test_the_self_test_of_training_passes_right_kernels_with_room_and_fails_wrong_ones(device, part):
+    def run_wrongly(spoil, inputs):
+        if part == "gradient" and torch.is_grad_enabled():
+            inputs = inputs._replace(v=inputs.v.clone())
+            inputs.v.register_hook(spoil)
+        output = run(inputs)
+        if part == ("output" if torch.is_grad_enabled() else "output without gradients"):
+            return output._replace(out=output.out + (spoil(output.out) - output.out).detach())
+        return output
+
+    backend = TRAINED[0 if device == "cuda" else -1].name
+    features = selftest.Features("drop", (128, 64), feature_map="softmax")
+    case = selftest.SelfTestCase(torch.empty(0, device=device).device, backend, None, torch.bfloat16, 64, features)
+    assert_passes_with_room(case)
+    run = case.run
+    for spoil in WRONG_OUTPUTS:
+        case.run = functools.partial(run_wrongly, spoil)
         with pytest.raises(KernelError, match="self-test"):
             case.error()
 
@@ -144,11 +190,17 @@ WRONG_UNITS = {
 }
 
 
+@functools.cache
+def case_on_units(one_order):
+    """Shared, because its exact attention is slow."""
+    features = selftest.Features("summarize", regroup=True, one_order=one_order, mask=True)
+    return selftest.SelfTestCase(torch.device("cpu"), "reference", PV.FP8, torch.bfloat16, 64, features)
+
+
 @pytest.mark.parametrize("fault", WRONG_UNITS)
 @pytest.mark.parametrize("one_order", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_self_test_fails_each_part_of_units_that_is_wrong(monkeypatch, fault, one_order):
-    features = selftest.Features("summarize", regroup=True, one_order=one_order, mask=True)
-    case = selftest.SelfTestCase(torch.device("cpu"), "reference", PV.FP8, torch.bfloat16, 64, features)
+    case = case_on_units(one_order)
     WRONG_UNITS[fault](monkeypatch)
     with pytest.raises(KernelError, match="against exact attention"):
         case.error()
@@ -164,6 +216,14 @@ def miscompile(monkeypatch):
     edit_source(monkeypatch, "ptx/sm90.cuh", b"make_smem_desc<KLayout>(tile, k)", b"make_smem_desc<KLayout>(tile, 0)")
 
 
+def zero_the_last_row(monkeypatch):
+    edit_source(monkeypatch, "attention/epilogue.cuh", b"HAS_MASK && row_sum[r] == 0", b"8 * r + 1 == rows_left")
+
+
+def enlarge_the_output(monkeypatch):
+    edit_source(monkeypatch, "attention/epilogue.cuh", b"__fdividef(1.f, row_sum", b"__fdividef(1.05f, row_sum")
+
+
 def break_the_source(monkeypatch):
     edit_source(monkeypatch, "ptx/common.cuh", b"typedef", b"not C++")
 
@@ -172,7 +232,7 @@ def break_the_launch(monkeypatch):
     monkeypatch.setattr(AttentionConfig, "threads", 4096)
 
 
-@pytest.mark.parametrize("sabotage", [miscompile, break_the_source])
+@pytest.mark.parametrize("sabotage", [miscompile, zero_the_last_row, enlarge_the_output, break_the_source])
 def test_the_sabotage_still_finds_its_line(sabotage, monkeypatch):
     before = programs.sources()
     sabotage(monkeypatch)
@@ -182,7 +242,13 @@ def test_the_sabotage_still_finds_its_line(sabotage, monkeypatch):
 @pytest.mark.hopper
 @pytest.mark.parametrize(
     ("sabotage", "cause", "next_best"),
-    [(miscompile, "self-test", "mma"), (break_the_source, "NVRTC", "triton"), (break_the_launch, "cuLaunch", "triton")],
+    [
+        (miscompile, "self-test", "mma"),
+        (zero_the_last_row, "self-test", "triton"),
+        (enlarge_the_output, "self-test", "triton"),
+        (break_the_source, "NVRTC", "triton"),
+        (break_the_launch, "cuLaunch", "triton"),
+    ],
 )
 def test_a_broken_kernel_is_set_aside(sabotage, cause, next_best, monkeypatch, untested, caplog):
     q, k, v = normal(1, 2, 300, 500, 64, device="cuda")
