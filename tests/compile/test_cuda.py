@@ -1,7 +1,8 @@
 """The CUDA variants compile for every architecture, with no GPU, into the instructions that they are named for.
 
 There are three tiers: one variant of each program, then enough to cover every pair of options, and then the rest.
-Turing has no second tier: its sources are those of the other cards, but for its wrappers and loaders.
+The second has each card's defaults too, and runs only after a change.
+Turing has no pairs: its sources are those of the other cards, but for its wrappers and loaders.
 """
 
 import dataclasses
@@ -75,6 +76,14 @@ def one_of_each_program(tiles):
     return [tiles, attention, RegroupConfig.matching(tiles), KvSumsConfig.matching(tiles), *sparse]
 
 
+def default_attention(sm):
+    """What `auto` and `sla` run for a video model on this card's fastest kernel."""
+    backend, speeds = next(iter(ARCHITECTURES[sm].kernels.items()))
+    tiles = PrepareConfig(sm, backend == "wgmma", max(speeds, key=speeds.get), 128, bf16=True, turing=sm == TURING)
+    sparse = SparseAttentionConfig.choose(dataclasses.replace(tiles, gathered=True), query_block_size=128, masked=False)
+    return AttentionConfig.choose(tiles, query_block_size=None, masked=False), sparse
+
+
 VARIANTS = kernels_by_variant()
 QUICK = [
     *one_of_each_program(PrepareConfig(89, False, PV.FP8_HALF, head_dim=128, bf16=True)),
@@ -84,7 +93,9 @@ QUICK = [
     KvSumsConfig(TURING, head_dim=64, bf16=True, turing=True),
 ]
 PAIRWISE = cover_pairs([variant for variant in VARIANTS if variant.sm != TURING], QUICK)
-REST = [variant for variant in VARIANTS if variant not in QUICK + PAIRWISE]
+PAIRWISE += [variant for sm in ARCHITECTURES for variant in default_attention(sm) if variant not in QUICK + PAIRWISE]
+CHOSEN = {*QUICK, *PAIRWISE}
+REST = [variant for variant in VARIANTS if variant not in CHOSEN]
 
 
 @pytest.mark.parametrize("variant", QUICK, ids=variant_id)
@@ -92,6 +103,11 @@ def test_one_variant_of_each_program(variant):
     check_variant(variant)
 
 
+@pytest.mark.on_change(
+    "NVRTC {}.{}".format(*nvrtc.version()),
+    files=["kernels/backends/cuda/csrc/**/*.cu*"],
+    values=[(programs.flags(x), x.kernels, VARIANTS[x], ARCHITECTURES[x.sm].shared_kilobytes) for x in PAIRWISE],
+)
 @pytest.mark.parametrize("variant", PAIRWISE, ids=variant_id)
 def test_every_pair_of_options(variant):
     check_variant(variant)

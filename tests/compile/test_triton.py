@@ -21,7 +21,7 @@ from attention_patch.kernels.call.linear_branch import LinearBranch
 from attention_patch.kernels.call.validate import Options, validate, validate_trained, validate_varlen
 from attention_patch.kernels.cards import AMD_ARCHITECTURES, ARCHITECTURES, PV, Card
 from attention_patch.kernels.testing import fp64
-from tools.checkout import ROOT
+from tools.checkout import ROOT, WORK
 
 triton = pytest.importorskip("triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -32,6 +32,12 @@ AMD_RELATIVES = ("gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200
 MAX_SPILL_SHARE = 0.02
 MAX_SPILLED_REGISTERS = 80
 """On RDNA 3: of the main loop's instructions, and in a kernel that prepares the keys. Other AMD cards have none."""
+on_change = pytest.mark.on_change(
+    f"Triton {triton.__version__}",
+    # The files of call/ choose the kernels' block sizes, constants and strides.
+    files=["kernels/backends/triton/*.py", *(f"kernels/call/{x}.py" for x in ("blocks", "linear_branch", "operands"))],
+    values=[(row.triton, row.shared_kilobytes) for row in ARCHITECTURES.values()],
+)
 
 
 def run_on(backend, pv, spec, inputs):
@@ -153,7 +159,7 @@ def test_the_launch_settings_of_amd_cards_on_this_card(gfx):
 
 
 @pytest.fixture
-def compile_for(monkeypatch, tmp_path):
+def compile_for(monkeypatch):
     """Makes every launch only compile for a card that is not there. Returns the list that gets the kernels."""
     from triton.backends.compiler import GPUTarget
 
@@ -169,7 +175,7 @@ def compile_for(monkeypatch, tmp_path):
             get_current_device=lambda: architecture,
             get_current_stream=lambda _: 0,
         )
-        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(WORK / "triton"))
         monkeypatch.setattr(triton.runtime.driver, "_active", absent_card)
         monkeypatch.setattr(triton.JITFunction, "run", compile_only)
         return compiled
@@ -177,6 +183,7 @@ def compile_for(monkeypatch, tmp_path):
     return pose_as
 
 
+@on_change
 @pytest.mark.parametrize("sm", [sm for sm, row in ARCHITECTURES.items() if "triton" in row.kernels])
 def test_compiles_for_every_architecture(sm, compile_for, monkeypatch):
     compiled = compile_for("cuda", sm, 32)
