@@ -25,6 +25,8 @@ FAST_TESTS = (
     "tests/cli",
     "tests/release",
 )
+BESIDE_THE_PACKAGE = ("tools", "benchmarks")
+"""Every other top-level package is a part of attention_patch."""
 TEST_VARIABLES = {
     # The tests' own threads would only get in each other's way.
     "OMP_NUM_THREADS": "1",
@@ -44,14 +46,12 @@ def check_cuda_format() -> int:
 def check_types() -> subprocess.CompletedProcess[str]:
     """mypy needs the package's folder to be a valid module name, which the checkout's may not be."""
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("cli", "kernels", "nodes", "pipelines", "standin"):
-            shutil.copytree(ROOT / name, Path(folder, "attention_patch", name))
+        for name in (path.parent.name for path in ROOT.glob("*/__init__.py")):
+            shutil.copytree(ROOT / name, Path(folder, "" if name in BESIDE_THE_PACKAGE else "attention_patch", name))
         for path in ROOT.glob("*.py"):
             shutil.copy(path, Path(folder, "attention_patch"))
-        for name in ("tools", "benchmarks"):
-            shutil.copytree(ROOT / name, Path(folder, name))
         options = ("--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(WORK / "mypy"))
-        command = [environment.PYTHON, "-m", "mypy", *options, "attention_patch", "tools", "benchmarks"]
+        command = [environment.PYTHON, "-m", "mypy", *options, "attention_patch", *BESIDE_THE_PACKAGE]
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
 
 
