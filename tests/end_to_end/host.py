@@ -22,7 +22,9 @@ from tools.comfyui.server import ComfyUI
 
 BACKEND = "wgmma" if HAS_HOPPER else "reference"
 SHARED_SIZE = wan.Size(dim=128, ffn=8, layers=1)
-"""Of the Wan in the shared ComfyUI."""
+"""Of the Wan in the shared servers."""
+ON_SERVER = {name: pytest.mark.xdist_group(name) for name in ("crowded", "pinned", "newest")}
+"""Each mark keeps a server's tests on one worker, so that it starts once."""
 PROJ_L = "blocks.{}.self_attn.attn_op.local_attn.proj_l.{}"
 WORKFLOWS = sorted(path.stem for path in (ROOT / "workflows").glob("*.json"))
 NEWER_WORKFLOWS = ("ltx2_text_to_video", "minimax_h3_text_to_video", "wan21_sla_checkpoint")

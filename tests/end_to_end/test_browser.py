@@ -5,42 +5,45 @@ import json
 import re
 
 import pytest
-from editor import QUIET_SETTINGS, chromium, editing, expect
-from host import BACKEND, add_empty_models, insert, serve, status
+from editor import QUIET_SETTINGS, editing, expect
+from host import BACKEND, ON_SERVER, insert, status
 from release_surface import recorded
 
 from attention_patch.kernels.call.spec import MODES
 from attention_patch.nodes import defaults
 from tools.comfyui import wan
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = ON_SERVER["pinned"]
 SPARSE_WIDGETS = ["sparsity", "sparse_start", "sparse_end", "dense_blocks", "skipped", "regroup"]
 ADDED_WIDGETS = ["max_error", "references"]
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
+def comfyui(front_end):
+    return front_end("pinned", QUIET_SETTINGS)
 
 
 @pytest.fixture(scope="module")
-def comfyui(browser, tmp_path_factory):
-    add_empty_models(base := tmp_path_factory.mktemp("comfyui"))
-    with serve(base, wan.Size(dim=128, ffn=8, layers=2), front_end=True) as server:
-        server.fetch("/api/settings", QUIET_SETTINGS)
-        yield server
+def page(browser, comfyui):
+    """One for all the tests, each of which loads workflows of its own."""
+    with editing(browser, comfyui) as editor:
+        yield editor.open()
 
 
 @pytest.fixture
-def editor(browser, comfyui):
-    with editing(browser, comfyui) as editor:
-        yield editor
-    comfyui.fetch("/tests/card", {})
+def editor(page, comfyui):
+    yield page
+    show_card(page, comfyui, {})
+
+
+def show_card(editor, comfyui, facts):
+    comfyui.fetch("/tests/card", facts)
+    with editor.page.expect_response(re.compile("/attention_patch/status$")):
+        editor.do("app.api.socket.close();")
 
 
 def test_add_wire_set_queue_read_save_and_reload(editor, comfyui):
-    editor.open().load(wan.workflow(wan.Video(256, 256, 17, steps=5)))
+    editor.load(wan.workflow(wan.Video(256, 256, 17, steps=5)))
     places = {wan.LOADER: [90, 160], wan.SHIFT: [860, 160], wan.SAMPLER: [1170, 160]}
     editor.do("Object.entries(a[0]).forEach(([id, place]) => node(id).pos = place);", places)
     patch, report = editor.add("AttentionPatch", 420, 160), editor.add("AttentionPatchReport", 900, 470)
@@ -97,8 +100,8 @@ def test_add_wire_set_queue_read_save_and_reload(editor, comfyui):
     ],
 )
 def test_the_badge_on_each_card(editor, comfyui, name, sm, family, forecast):
-    comfyui.fetch("/tests/card", {"name": name, "sm": sm})
-    editor.open().load({})
+    show_card(editor, comfyui, {"name": name, "sm": sm})
+    editor.load({})
     editor.choose_mode(editor.add("AttentionPatch", 420, 160), "sage2++")
     expect(editor.part("badge")).to_have_text(f"{name} (family: {family})")
     expect(editor.part("forecast")).to_contain_text(forecast)
@@ -110,7 +113,7 @@ def test_the_badge_on_each_card(editor, comfyui, name, sm, family, forecast):
 
 def test_a_warning_is_shown(editor):
     nodes = wan.workflow(wan.Video(256, 256, 17, steps=1), mode="sage2")
-    editor.open().load(insert(nodes, "timer", "OtherAttention", manner="replace"))
+    editor.load(insert(nodes, "timer", "OtherAttention", manner="replace"))
     editor.do("node(2).pos = [120, 160];")
     editor.queue()
     expect(editor.part("warnings")).to_contain_text("a later node replaced this patch")
@@ -123,7 +126,7 @@ def test_stored_workflows_keep_their_settings(editor):
     wanted = copy.deepcopy(api)
     for patch in ("2", "5"):
         wanted[patch]["inputs"] |= {"max_error": 0, "references": "exact"}
-    editor.open().do("await app.loadGraphData(a[0]);", saved)
+    editor.do("await app.loadGraphData(a[0]);", saved)
     assert editor.prompt() == wanted
     editor.do("await app.loadGraphData(app.graph.serialize());")
     assert editor.prompt() == wanted
@@ -143,7 +146,7 @@ def test_stored_workflows_keep_their_settings(editor):
 
 
 def test_the_default_mode_is_chosen_in_the_settings(editor, comfyui):
-    editor.open().load(wan.workflow(wan.Video(256, 256, 9, steps=1)))
+    editor.load(wan.workflow(wan.Video(256, 256, 9, steps=1)))
     editor.do("await app.extensionManager.command.execute('Comfy.ShowSettingsDialog');")
     dialog = editor.page.get_by_role("dialog")
     dialog.get_by_text("Attention Patch", exact=True).click()
@@ -163,4 +166,4 @@ def test_the_default_mode_is_chosen_in_the_settings(editor, comfyui):
         notices.get_by_text("Dismiss").click()
         expect(notices).to_have_text("")
     finally:
-        comfyui.fetch("/settings/AttentionPatch.DefaultMode", "off")
+        editor.do("await app.extensionManager.setting.set('AttentionPatch.DefaultMode', 'off');")

@@ -1,40 +1,37 @@
-"""Workflows posted to a real ComfyUI, with the pack cloned into a folder of an awkward name."""
-
-import shutil
+"""Workflows posted to a real ComfyUI."""
 
 import pytest
 import torch
-from host import BACKEND, insert, status
-from support import HAS_HOPPER, copy_checkout
+from host import BACKEND, insert, status, store
+from support import HAS_HOPPER
 
 from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.testing import fp64
 from attention_patch.nodes import defaults
 from tools.comfyui import wan
-from tools.comfyui.server import ComfyUI
 
-pytestmark = pytest.mark.xdist_group("one server")
-FOLDER = "My attention-pack v1.2"
+pytestmark = pytest.mark.xdist_group("patch")
+MODEL_FILE = "two_narrow_blocks.safetensors"
 SIZE, VIDEO = wan.Size(dim=128, ffn=8, layers=2), wan.Video(256, 256, 9, steps=2)
 CALLS = 2 * SIZE.layers * VIDEO.steps
 
 
-@pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
-    base = tmp_path_factory.mktemp("comfyui")
-    wan.install_test_model(base, SIZE)
-    copy_checkout(base / "custom_nodes" / FOLDER)
-    # Users do end up with two copies, and ComfyUI must still start.
-    shutil.copytree(base / "custom_nodes" / FOLDER, base / "custom_nodes" / "second")
-    with ComfyUI(base, BACKEND) as server:
-        yield server
+@pytest.fixture(scope="module", autouse=True)
+def model(comfyui):
+    store(comfyui, MODEL_FILE, wan.random_weights(SIZE))
+
+
+def workflow(video, **patch):
+    nodes = wan.workflow(video, **patch)
+    nodes[wan.LOADER]["inputs"]["unet_name"] = MODEL_FILE
+    return nodes
 
 
 @pytest.fixture(scope="module")
 def plain(comfyui):
     # On Hopper, torch picks another kernel for a process's first attention call, with or without this pack.
-    wan.sample(comfyui, wan.workflow(VIDEO))
-    return wan.sample(comfyui, wan.workflow(VIDEO)).latent
+    wan.sample(comfyui, workflow(VIDEO))
+    return wan.sample(comfyui, workflow(VIDEO)).latent
 
 
 def calls_of(run, kernel):
@@ -71,20 +68,21 @@ def test_the_card_and_its_script_are_served(comfyui):
     ("mode", "runs"), [("auto", "sage2"), ("sage2", "sage2"), ("sage2++", "sage2++"), ("int8", "int8")]
 )
 def test_quantised_modes(comfyui, plain, mode, runs):
-    run = wan.sample(comfyui, wan.workflow(VIDEO, mode=mode, strict=True))
+    earlier = comfyui.log.stat().st_size
+    run = wan.sample(comfyui, workflow(VIDEO, mode=mode, strict=True))
     assert run.ran == [{"kernel": f"{runs} on {BACKEND}", "calls": CALLS, "reason": None}]
     assert 0 < fp64.error(run.latent, plain.double()) < 0.01
-    assert f"{runs} on {BACKEND} x {CALLS}" in comfyui.log.read_text(errors="replace")
+    assert f"{runs} on {BACKEND} x {CALLS}" in comfyui.log.read_bytes()[earlier:].decode(errors="replace")
 
 
 def test_dense(comfyui, plain):
-    run = wan.sample(comfyui, wan.workflow(VIDEO, mode="dense"))
+    run = wan.sample(comfyui, workflow(VIDEO, mode="dense"))
     assert calls_of(run, "dense on cudnn" if HAS_HOPPER else "dense on reference") == CALLS
     assert fp64.error(run.latent, plain.double()) < 0.002
 
 
 def test_the_slider_changes_the_result(comfyui, plain):
-    runs = [wan.sample(comfyui, wan.workflow(VIDEO, mode="sla", sparsity=s, sparse_start=0)) for s in (0.3, 0.9)]
+    runs = [wan.sample(comfyui, workflow(VIDEO, mode="sla", sparsity=s, sparse_start=0)) for s in (0.3, 0.9)]
     assert all(calls_of(run, f"sla on {BACKEND}") == CALLS / 2 for run in runs)
     mild, strong = (fp64.error(run.latent, plain.double()) for run in runs)
     assert 0 < mild < strong < 0.2
@@ -92,9 +90,7 @@ def test_the_slider_changes_the_result(comfyui, plain):
 
 @pytest.mark.parametrize("shift", [1.0, 8.0])
 def test_the_schedule_follows_a_shift_that_comes_after_the_patch(comfyui, shift):
-    nodes = wan.workflow(
-        wan.Video(256, 256, 9, steps=5), mode="sla", sparse_start=0.2, sparse_end=0.8, dense_blocks="-1"
-    )
+    nodes = workflow(wan.Video(256, 256, 9, steps=5), mode="sla", sparse_start=0.2, sparse_end=0.8, dense_blocks="-1")
     nodes[wan.SHIFT]["inputs"]["shift"] = shift
     assert calls_of(wan.sample(comfyui, nodes), f"sla on {BACKEND}") == 3
 
@@ -102,7 +98,7 @@ def test_the_schedule_follows_a_shift_that_comes_after_the_patch(comfyui, shift)
 @pytest.mark.parametrize("shift_first", [False, True])
 def test_two_samplers_are_sparse_on_the_same_steps_as_one(comfyui, shift_first):
     """As in Wan 2.2, each half has a patch of its own."""
-    nodes = wan.workflow(wan.Video(256, 256, 9, steps=4), mode="sla", sparse_start=0.25, sparse_end=0.75)
+    nodes = workflow(wan.Video(256, 256, 9, steps=4), mode="sla", sparse_start=0.25, sparse_end=0.75)
     if shift_first:
         shift = nodes.pop(wan.SHIFT)
         nodes["timer"]["inputs"]["model"] = [wan.PATCH, 0]
@@ -125,15 +121,15 @@ def test_two_samplers_are_sparse_on_the_same_steps_as_one(comfyui, shift_first):
 
 
 def test_only_the_required_inputs(comfyui):
-    nodes = wan.workflow(VIDEO, mode="sla")
+    nodes = workflow(VIDEO, mode="sla")
     nodes[wan.PATCH]["inputs"] = {"model": [wan.LOADER, 0], "mode": "sla", "sparsity": 0.5}
     assert calls_of(wan.sample(comfyui, nodes), f"sla on {BACKEND}") == SIZE.layers
 
 
 def test_the_patch_does_not_outlive_its_node(comfyui, plain):
-    nodes = wan.workflow(VIDEO, mode="sla", sparse_start=0)
+    nodes = workflow(VIDEO, mode="sla", sparse_start=0)
     assert not torch.equal(wan.sample(comfyui, nodes).latent, plain)
-    assert torch.equal(wan.sample(comfyui, wan.workflow(VIDEO)).latent, plain)
+    assert torch.equal(wan.sample(comfyui, workflow(VIDEO)).latent, plain)
 
 
 @pytest.mark.parametrize(
@@ -150,4 +146,4 @@ def test_the_patch_does_not_outlive_its_node(comfyui, plain):
 )
 def test_a_bad_input_is_named(comfyui, bad):
     with pytest.raises(RunError, match=next(iter(bad))):
-        comfyui.run(wan.workflow(VIDEO, **bad))
+        comfyui.run(workflow(VIDEO, **bad))

@@ -79,11 +79,11 @@ def test_joint_sequences(comfyui, family, subclass):
 
 
 def test_a_trained_model_is_measured_against_its_own_formula(comfyui):
-    store(comfyui, "trained.safetensors", weights_with_branches(SHARED_SIZE))
+    store(comfyui, "trained_for_compare.safetensors", weights_with_branches(SHARED_SIZE))
     nodes = wan.workflow(VIDEO)
     nodes[wan.LOADER] = {
         "class_type": "AttentionPatchLoader",
-        "inputs": {"unet_name": "trained.safetensors", "weight_dtype": "default"},
+        "inputs": {"unet_name": "trained_for_compare.safetensors", "weight_dtype": "default"},
     }
     shown, rows = compare(comfyui, nodes)
     assert rows["sla 0.9"]["error"] < 0.05 < rows["dense"]["error"]

@@ -1,4 +1,4 @@
-"""The pack outside its checkout: from a wheel, from a git URL, and copied into a ComfyUI."""
+"""The pack outside its checkout: from a wheel, from a git URL, and copied or cloned into a ComfyUI."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from host import BACKEND, ON_SERVER
 from support import copy_checkout
 
 from attention_patch.cli.install import FOLDER_NAME
@@ -13,6 +14,7 @@ from tools.checkout import ROOT
 from tools.comfyui import wan
 from tools.comfyui.server import ComfyUI
 
+VIDEO = wan.Video(64, 64, 5, steps=1)
 USE_THE_LIBRARY = """
 import sys, torch, attention_patch
 from attention_patch.kernels.backends.cuda import config, variants
@@ -63,10 +65,21 @@ def test_an_installed_copy_gives_the_library_and_the_nodes(route, tmp_path):
     wan.install_test_model(base, wan.Size(dim=128, ffn=8, layers=1))
     run(site / "bin" / "attention-patch", "install", base, **outside)
     assert files_under(base / "custom_nodes" / FOLDER_NAME / "workflows") == files_under(ROOT / "workflows")
-    video = wan.Video(64, 64, 5, steps=1)
+    if route is from_wheel:
+        # Both routes install the same files.
+        assert_samples_without_a_forced_back_end(base)
+
+
+def assert_samples_without_a_forced_back_end(base):
     with ComfyUI(base) as comfyui:
-        patched = wan.sample(comfyui, wan.workflow(video, mode="sage2"))
-        plain = wan.sample(comfyui, wan.workflow(video))
+        patched = wan.sample(comfyui, wan.workflow(VIDEO, mode="sage2"))
+        plain = wan.sample(comfyui, wan.workflow(VIDEO))
     assert patched.ran and all(row["reason"] for row in patched.ran)
     if not torch.cuda.is_available():
         assert patched.kernels == {"ComfyUI's attention"} and torch.equal(patched.latent, plain.latent)
+
+
+@ON_SERVER["crowded"]
+def test_two_clones_under_awkward_names_give_the_nodes_and_their_scripts(crowded):
+    assert wan.sample(crowded, wan.workflow(VIDEO, mode="int8", strict=True)).kernels == {f"int8 on {BACKEND}"}
+    assert any(script.endswith("/status.js") for script in crowded.ask("/extensions"))

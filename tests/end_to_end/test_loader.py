@@ -13,6 +13,7 @@ from tools.comfyui import wan
 
 pytestmark = pytest.mark.xdist_group("loader")
 SIZE, VIDEO = wan.Size(dim=256, ffn=136, layers=2), wan.Video(256, 256, 13, steps=2)
+PLAIN = "plain_for_the_loader.safetensors"
 DIFFUSERS = {
     r"self_attn\.([qkv])\.": r"attn1.to_\1.",
     r"cross_attn\.([qkv])\.": r"attn2.to_\1.",
@@ -41,11 +42,18 @@ FASTVIDEO = DIFFUSERS | {
 
 
 @pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
-    # With a card, this offloads every weight between its uses.
-    flags = ["--novram"] if torch.cuda.is_available() else []
-    with serve(tmp_path_factory.mktemp("comfyui"), SIZE, flags=flags) as server:
-        yield server
+def comfyui(request, tmp_path_factory):
+    if torch.cuda.is_available():
+        # This offloads every weight between its uses.
+        with serve(tmp_path_factory.mktemp("comfyui"), None, flags=["--novram"]) as server:
+            yield server
+    else:
+        yield request.getfixturevalue("comfyui")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plain_model(comfyui):
+    store(comfyui, PLAIN, wan.random_weights(SIZE))
 
 
 def trained_weights():
@@ -88,6 +96,12 @@ def workflow(name, video=VIDEO, weight_dtype="default", **patch):
     return nodes
 
 
+def with_stock_loader(**patch):
+    nodes = wan.workflow(VIDEO, **patch)
+    nodes[wan.LOADER]["inputs"]["unet_name"] = PLAIN
+    return nodes
+
+
 def trained(name="trained.safetensors", **options):
     return workflow(name, **{"mode": "sla", "sparsity": 0.9} | options)
 
@@ -96,7 +110,7 @@ def trained(name="trained.safetensors", **options):
 def expected(comfyui):
     store(comfyui, "trained.safetensors", trained_weights())
     # On Hopper, torch picks another kernel for a process's first attention call.
-    wan.sample(comfyui, wan.workflow(VIDEO))
+    wan.sample(comfyui, with_stock_loader())
     return wan.sample(comfyui, trained()).latent
 
 
@@ -121,11 +135,15 @@ def test_every_step_runs_the_trained_formula(comfyui, video, weight_dtype):
     assert status(comfyui, "warnings", wan.LOADER) == []
 
 
-def test_the_formula_holds_without_any_kernel(tmp_path):
-    with serve(tmp_path, SIZE, backend=None, flags=["--cpu"]) as comfyui:
-        store(comfyui, "trained.safetensors", trained_weights())
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the bound is for fp32 on the CPU")
+@pytest.mark.usefixtures("expected")
+def test_the_formula_holds_without_any_kernel(comfyui):
+    comfyui.fetch("/tests/card", {"name": "CPU"})
+    try:
         assert_runs_as_trained(witness(comfyui, trained()), bound=1e-4)
-        assert status(comfyui, "nodes")[0]["kernel"] == "sla on blockwise"
+    finally:
+        comfyui.fetch("/tests/card", {})
+    assert status(comfyui, "nodes")[0]["kernel"] == "sla on blockwise"
 
 
 LAYOUTS = {
@@ -156,7 +174,7 @@ def test_the_int8_variant(comfyui, expected):
 @pytest.mark.usefixtures("expected")
 @pytest.mark.parametrize("weight_dtype", ["default", "fp8_e5m2"])
 def test_a_plain_model_loads_as_in_the_stock_loader(comfyui, weight_dtype):
-    ours, stock = workflow(wan.MODEL_FILE, weight_dtype=weight_dtype), wan.workflow(VIDEO)
+    ours, stock = workflow(PLAIN, weight_dtype=weight_dtype), with_stock_loader()
     stock[wan.LOADER]["inputs"]["weight_dtype"] = weight_dtype
     assert torch.equal(wan.sample(comfyui, ours).latent, wan.sample(comfyui, stock).latent)
     inputs = [
@@ -237,7 +255,7 @@ def test_without_a_patch_the_loader_warns(comfyui):
     ],
 )
 def test_a_distilled_lora_with_the_wrong_settings(comfyui, name, strength, patch, unmet):
-    comfyui.run(with_lora(comfyui, wan.workflow(VIDEO, mode="sla", **patch), wan.SHIFT, name, strength))
+    comfyui.run(with_lora(comfyui, with_stock_loader(mode="sla", **patch), wan.SHIFT, name, strength))
     assert [name in text and unmet in text for text in status(comfyui, "warnings")] == [True] * bool(unmet)
 
 

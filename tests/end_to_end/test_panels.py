@@ -4,54 +4,43 @@ import re
 import uuid
 
 import pytest
-from editor import QUIET_SETTINGS, chromium, editing, expect
-from host import BACKEND, insert, serve, store, weights_with_branches
+from editor import QUIET_SETTINGS, editing, expect
+from host import BACKEND, ON_SERVER, SHARED_SIZE, insert, store, weights_with_branches
 
-from tools.comfyui import wan, web_packages
+from tools.comfyui import wan
+from tools.comfyui.web_packages import NEWEST_FRONT_END
 
-pytestmark = pytest.mark.xdist_group("panels")
-SIZE = wan.Size(dim=128, ffn=8, layers=2)
 TRAINED = "trained.safetensors"
 TRAINED_LOADER = {"class_type": "AttentionPatchLoader", "inputs": {"unet_name": TRAINED, "weight_dtype": "default"}}
 REPORT, COMPARE, SPOIL = "20", "21", "22"
 SPEED = r"^Attention ran (about as fast as|\d+\.\d times (as fast as|slower than)) ComfyUI's own"
-LOOKS = [("pinned", "classic", "light"), ("pinned", "nodes-2", "dark"), ("newest", "nodes-2", "light")]
-LOOKS += [("newest", "classic", "dark")]
+CROSSED_LOOKS = [("pinned", "nodes-2", "dark"), ("newest", "classic", "dark")]
+"""They add nothing to the other two until the scripts or a front end change."""
+LOOKS = [("pinned", "classic", "light"), ("newest", "nodes-2", "light"), *CROSSED_LOOKS]
+ON_CHANGE = pytest.mark.on_change(
+    "Chromium",
+    files=["web/*.js", "web/*.css", "tests/end_to_end/editor.py", "tools/comfyui/pinned.py"],
+    values=NEWEST_FRONT_END,
+)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
+def look_param(look):
+    marks = [ON_SERVER[look[0]], *[ON_CHANGE] * (look in CROSSED_LOOKS)]
+    return pytest.param(look, marks=marks, id="-".join(look))
 
 
-@pytest.fixture(scope="module")
-def servers(browser, tmp_path_factory, request):
-    started = {}
-
-    def server(front_end):
-        if front_end not in started:
-            folder = front_end == "pinned" or web_packages.newest_front_end()
-            serving = serve(tmp_path_factory.mktemp("comfyui"), SIZE, front_end=folder)
-            started[front_end] = serving.__enter__()
-            request.addfinalizer(lambda: serving.__exit__(None, None, None))
-            store(started[front_end], TRAINED, weights_with_branches(SIZE))
-        return started[front_end]
-
-    return server
-
-
-@pytest.fixture(scope="module", params=LOOKS, ids="-".join)
+@pytest.fixture(scope="module", params=[look_param(look) for look in LOOKS])
 def look(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def comfyui(servers, look):
-    front_end, nodes, theme = look
+def comfyui(front_end, look):
+    name, nodes, theme = look
     settings = {"Comfy.VueNodes.Enabled": nodes == "nodes-2", "Comfy.ColorPalette": theme}
-    servers(front_end).fetch("/api/settings", QUIET_SETTINGS | settings)
-    return servers(front_end)
+    server = front_end(name, QUIET_SETTINGS | settings)
+    store(server, TRAINED, weights_with_branches(SHARED_SIZE))
+    return server
 
 
 @pytest.fixture(scope="module")

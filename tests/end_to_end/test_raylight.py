@@ -7,23 +7,22 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from host import BACKEND, needs, serve
+from host import BACKEND, ON_SERVER, needs
 from support import MAX_ERROR
 
 from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.testing import fp64
 from tools.comfyui.pinned import find_comfyui
 
-pytestmark = pytest.mark.xdist_group("raylight")
+pytestmark = ON_SERVER["crowded"]
 BLOCKS, TEXT, VIDEO_TOKENS, H3_AUDIO = 3, 19, 765, 140
 TOP_K = {"mode": "sla", "sparsity": 0.7, "skipped": "drop", "regroup": False, "references": "exact"}
 
 
 @pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
-    # This cache keeps a node's earlier results, which the default one does only while memory is plentiful.
-    with serve(tmp_path_factory.mktemp("comfyui"), None, flags=["--cache-lru", "50"]) as server:
-        yield server
+def comfyui(crowded):
+    """For its cache, which keeps a node's earlier results."""
+    return crowded
 
 
 class Call(NamedTuple):

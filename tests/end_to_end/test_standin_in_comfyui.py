@@ -1,13 +1,10 @@
 """Workflows and flags that need `sageattention`, in a real ComfyUI that lacks it."""
 
-import shutil
-
 import pytest
-from host import BACKEND, SHARED_SIZE, insert, serve
+from host import BACKEND, ON_SERVER, insert
 
 from attention_patch.kernels.testing import fp64
 from attention_patch.standin.finder import real_location
-from tools.checkout import ROOT
 from tools.comfyui import wan
 
 pytestmark = pytest.mark.skipif(real_location("sageattention") is not None, reason="the real package is installed")
@@ -27,9 +24,7 @@ def test_another_packs_sage_node(comfyui):
     assert_runs_on_the_stand_in(comfyui, insert(wan.workflow(VIDEO), wan.LOADER, "PatchWithSage"), "sage2++", exact)
 
 
-def test_comfyuis_own_flag_with_two_copies_of_the_pack(comfyui, tmp_path):
+@ON_SERVER["crowded"]
+def test_comfyuis_own_flag_with_two_copies_of_the_pack(comfyui, crowded):
     exact = wan.sample(comfyui, wan.workflow(VIDEO)).latent
-    second = shutil.ignore_patterns(".*", "__pycache__", "tests", "tools", "docs", "build", "dist", "*venv")
-    shutil.copytree(ROOT, tmp_path / "custom_nodes" / "a clone, v0.2", ignore=second)
-    with serve(tmp_path, SHARED_SIZE, flags=["--use-sage-attention"]) as server:
-        assert_runs_on_the_stand_in(server, wan.workflow(VIDEO), "sage2", exact)
+    assert_runs_on_the_stand_in(crowded, wan.workflow(VIDEO), "sage2", exact)

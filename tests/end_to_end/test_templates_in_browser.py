@@ -1,17 +1,12 @@
 """The templates in Chromium, opened from the template browser of a ComfyUI that has none of their models."""
 
 import contextlib
-import shutil
 
 import pytest
-from editor import QUIET_SETTINGS, chromium, editing, expect
-from host import SHARED_SIZE, WORKFLOWS, api_form, needs, serve, ui_form
+from editor import QUIET_SETTINGS, editing, expect
+from host import ON_SERVER, WORKFLOWS, api_form, needs, ui_form
 from template_files import Rectangle, models_of, overlapping
 
-from tools.comfyui.pinned import find_comfyui
-from tools.comfyui.web_packages import newest_front_end
-
-pytestmark = pytest.mark.xdist_group("browser")
 SMALLEST_WINDOW = {"width": 1500, "height": 900}
 FULLEST = ["ltx23_image_to_video", "minimax_h3_image_to_video"]
 # Each of these gives [id, [x, y, width, height]] for every node.
@@ -23,34 +18,23 @@ IN_THE_PAGE = """return app.graph.nodes.map(n => {
 
 
 @contextlib.contextmanager
-def new_user(browser, base, front_end, settings):
-    (base / "input").mkdir()
-    shutil.copy(find_comfyui() / "input" / "example.png", base / "input")
-    with serve(base, SHARED_SIZE, front_end=front_end) as comfyui:
-        needs(comfyui, "0.30.0")
-        comfyui.fetch("/api/settings", QUIET_SETTINGS | settings)
-        with editing(browser, comfyui) as editor:
-            editor.page.set_viewport_size(SMALLEST_WINDOW)
-            yield editor.open()
+def new_user(browser, comfyui):
+    needs(comfyui, "0.30.0")
+    with editing(browser, comfyui) as editor:
+        editor.page.set_viewport_size(SMALLEST_WINDOW)
+        yield editor.open()
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
-def pinned(browser, tmp_path_factory):
-    with new_user(browser, tmp_path_factory.mktemp("comfyui"), True, {}) as editor:
+def pinned(browser, front_end):
+    with new_user(browser, front_end("pinned", QUIET_SETTINGS)) as editor:
         yield editor
 
 
 @pytest.fixture(scope="module")
-def newest(browser, tmp_path_factory):
+def newest(browser, front_end):
     """With Nodes 2.0."""
-    base = tmp_path_factory.mktemp("comfyui")
-    with new_user(browser, base, newest_front_end(), {"Comfy.VueNodes.Enabled": True}) as editor:
+    with new_user(browser, front_end("newest", QUIET_SETTINGS | {"Comfy.VueNodes.Enabled": True})) as editor:
         yield editor
 
 
@@ -73,6 +57,7 @@ def assert_readable(editor, measure):
     assert overlapping({id: Rectangle(*box) for id, box in editor.do(measure)}) == []
 
 
+@ON_SERVER["pinned"]
 @pytest.mark.parametrize("name", WORKFLOWS)
 def test_it_opens_readable_and_equals_its_api_form(pinned, name):
     choose(pinned, name)
@@ -82,6 +67,7 @@ def test_it_opens_readable_and_equals_its_api_form(pinned, name):
     assert pinned.prompt() == api_form(name)
 
 
+@ON_SERVER["pinned"]
 @pytest.mark.parametrize("name", ["ltx23_image_to_video", "wan21_sla_checkpoint"])
 def test_each_missing_model_has_a_download_button(pinned, name):
     pinned.do("await app.loadGraphData(a[0]);", ui_form(name))
@@ -93,6 +79,7 @@ def test_each_missing_model_has_a_download_button(pinned, name):
     pinned.screenshot(f"template-{name}-downloads")
 
 
+@ON_SERVER["newest"]
 @pytest.mark.parametrize("name", FULLEST)
 def test_the_newest_front_end_offers_its_models_and_opens_it_readable(newest, name):
     choose(newest, name)

@@ -4,14 +4,13 @@ import itertools
 import json
 
 import pytest
-from editor import QUIET_SETTINGS, chromium, editing
-from host import SHARED_SIZE, WORKFLOWS, needs, serve, ui_form
+from editor import QUIET_SETTINGS, editing
+from host import ON_SERVER, WORKFLOWS, needs, ui_form
 from release_surface import RECORDED
 
 from attention_patch.cli.run.ui_form import to_prompt
-from tools.comfyui.web_packages import newest_front_end, official_templates
+from tools.comfyui.web_packages import official_templates
 
-pytestmark = pytest.mark.xdist_group("browser")
 RELEASED = sorted((RECORDED / "workflows").glob("*.json"))
 OFFICIAL = (
     "video_hunyuan_video_1.5_720p_i2v",
@@ -53,16 +52,14 @@ def official(name):
     return json.loads((official_templates() / f"{name}.json").read_bytes())
 
 
-@pytest.fixture(scope="module", params=["pinned", "newest"])
-def comparison(request, tmp_path_factory):
-    front_end = request.param == "pinned" or newest_front_end()
-    with chromium() as browser, serve(tmp_path_factory.mktemp("comfyui"), SHARED_SIZE, front_end=front_end) as comfyui:
-        needs(comfyui, "0.30.0")
-        comfyui.fetch("/api/settings", QUIET_SETTINGS)
-        with editing(browser, comfyui) as editor:
-            # Drawing would take most of the time.
-            editor.open().do("app.canvas.pause_rendering = true;")
-            yield Comparison(request.param, editor, comfyui.ask("/object_info"))
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=ON_SERVER[name]) for name in ("pinned", "newest")])
+def comparison(request, browser, front_end):
+    comfyui = front_end(request.param, QUIET_SETTINGS)
+    needs(comfyui, "0.30.0")
+    with editing(browser, comfyui) as editor:
+        # Drawing would take most of the time.
+        editor.open().do("app.canvas.pause_rendering = true;")
+        yield Comparison(request.param, editor, comfyui.ask("/object_info"))
 
 
 @pytest.mark.parametrize("name", WORKFLOWS)
