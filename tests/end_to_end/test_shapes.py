@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from host import BACKEND
 from PIL import Image
 
 from attention_patch.kernels.testing import fp64
@@ -27,16 +28,33 @@ def test_comfyui_runs_the_model_that_was_trained(comfyui):
         assert fp64.error(latent, (noise - SmallWan.load(FILE)(noise, torch.ones(1))).double()) < 0.02
 
 
-def test_its_samples_show_the_shapes_and_the_defaults_keep_them(comfyui, tmp_path):
-    dense = render.pictures(comfyui, CLIP)
+@pytest.fixture(scope="module")
+def dense(comfyui):
+    return render.pictures(comfyui, CLIP)
+
+
+def test_its_samples_show_the_shapes(dense, tmp_path):
     for colour in scenes.COLOURS:
         areas = ((dense[0] - torch.tensor(colour).view(3, 1, 1)).norm(dim=1) < 0.15).sum((1, 2))
         assert ((areas > 150) & (areas < 1800)).all()
-    defaults = render.pictures(comfyui, CLIP, mode="sla", sparsity=0.8)
-    dropped = render.pictures(comfyui, CLIP, mode="sla", sparsity=0.8, skipped="drop", regroup=False)
-    assert render.psnr(defaults, dense) > render.psnr(dropped, dense) + 1
-    render.contact_sheet({"dense": dense, "defaults": defaults}, tmp_path / "sheet.png")
+    render.contact_sheet({"dense": dense, "darker": 0.9 * dense}, tmp_path / "sheet.png")
     assert Image.open(tmp_path / "sheet.png").height > 2 * scenes.PIXELS
+
+
+@pytest.mark.parametrize(
+    ("patch", "floor"),
+    [
+        # The reference reaches 44.3, 29.6 and 26.5 dB. Another rounding moves the first two by about 3.
+        pytest.param({"mode": "sage2"}, 41, id="sage2"),
+        pytest.param({"mode": "sla", "sparsity": 0.8}, 26.5, id="sla"),
+        # At 0.8 it loses the picture, and wrong blocks score no worse than the right ones.
+        pytest.param({"mode": "sla", "sparsity": 0.5, "skipped": "drop", "regroup": False}, 24, id="top-k"),
+    ],
+)
+def test_each_mode_keeps_the_picture(comfyui, dense, patch, floor):
+    assert render.psnr(render.pictures(comfyui, CLIP, **patch, strict=True), dense) > floor
+    ran = comfyui.ask("/attention_patch/status")["nodes"][wan.PATCH]
+    assert f"{patch['mode']} on {BACKEND}" in {row["kernel"] for row in ran}
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
