@@ -33,6 +33,8 @@ SLOW_MODULES = (
     "test_sparse_quality",
     "test_units",
     "test_measured_error",
+    "test_failures",
+    "test_modules",
 )
 """Of the reference's arithmetics, --fast runs these on FP8 alone."""
 
@@ -43,11 +45,18 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        # Skipping these thousands would be slow: xdist's time grows with the square of the number of tests.
+        items[:] = [item for item in items if not (kernel_of(item) and item.get_closest_marker("gpu"))]
     for item in items:
-        kernel = item.callspec.params.get("kernel") if hasattr(item, "callspec") else None
+        kernel = kernel_of(item)
         if item.path.stem in SLOW_MODULES and kernel and kernel.backend == "reference" and kernel.pv is not PV.FP8:
             item.add_marker(pytest.mark.slow)
     leave_out_the_unchanged(items)
+
+
+def kernel_of(item):
+    return item.callspec.params.get("kernel") if hasattr(item, "callspec") else None
 
 
 def leave_out_the_unchanged(items):

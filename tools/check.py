@@ -67,7 +67,7 @@ def main() -> int:
     parser.add_argument("--comfyui", metavar="COMFYUI_DIR", help="test against this ComfyUI, not the pinned one")
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--fast", action="store_true", help="start no ComfyUI, and compile one variant of each program")
-    extent.add_argument("--every-variant", action="store_true", help="also compile every variant of every kernel")
+    extent.add_argument("--every-variant", action="store_true", help="also every kernel variant and on_change test")
     arguments, for_pytest = parser.parse_known_args()
     selection = (*FAST_TESTS, "-m", "not slow") if arguments.fast else ()
     # An empty expression replaces the one in pyproject.toml.
