@@ -45,17 +45,17 @@ class Kernel:
         self._runs: dict[str, Run] = {}
 
     def prepare(self, inputs: Inputs) -> PreparedCall:
-        return PreparedCall(self, (self._executable or self._build()).prepare(inputs))
+        return PreparedCall(self, (self._executable or self._build()).prepare(inputs), inputs.share)
 
     def run(self, inputs: Inputs) -> Result:
-        return self.attend((self._executable or self._build()).prepare(inputs))
+        return self.attend((self._executable or self._build()).prepare(inputs), inputs.share)
 
-    def attend(self, prepared: Prepared) -> Result:
+    def attend(self, prepared: Prepared, share: float | None) -> Result:
         out, lse, backend, heads, order = prepared.attend()
         chosen, layout = self.plan, self.plan.layout
         if heads is not None and layout.units:
             measurement: Any = Measurement(heads, layout.units)
-            exact_share = measurement if self.spec.max_error else layout.exact_share
+            exact_share = measurement if self.spec.max_error or share is not None else layout.exact_share
             run = Run(self.spec.mode, chosen.mode, backend, chosen.reason, exact_share, measurement)
             return Result(out, lse, run, measurement, order)
         if backend not in self._runs:
@@ -74,9 +74,10 @@ class PreparedCall(NamedTuple):
 
     kernel: Kernel
     prepared: Prepared
+    share: float | None = None
 
     def attend(self) -> Result:
-        return self.kernel.attend(self.prepared)
+        return self.kernel.attend(self.prepared, self.share)
 
 
 def run(spec: CallSpec, inputs: Inputs) -> Result:
@@ -129,7 +130,7 @@ def _prepare_or_finish(kernel: Kernel, inputs: Inputs) -> PreparedCall:
     if not isinstance(call.prepared, Pending):
         return call
     output = call.prepared.attend()
-    return PreparedCall(kernel, call.prepared._replace(function=lambda _: output))
+    return call._replace(prepared=call.prepared._replace(function=lambda _: output))
 
 
 def _first_that_works(

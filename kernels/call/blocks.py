@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .spec import CallSpec
 from .tokens import Ranges, ceil_div, merged, routed_tokens
-from .units import NODE, QUERY_BLOCK, UNIT, UnitLayout
+from .units import NODE, QUERY_BLOCK, UnitLayout, least_share
 
 TILE = 128
 """Keys per tile, and queries per route, unless `block_size` needs half of that."""
@@ -117,8 +117,7 @@ class BlockLayout:
     def _of_units(cls, spec: CallSpec) -> BlockLayout:
         queries = Blocks.regrouped(spec.q.shape[2], TILE, spec.query_keep, NODE)
         keys = Blocks.regrouped(spec.k.shape[2], TILE, spec.keep, NODE)
-        # A block takes at least as many keys as it has queries.
-        share = max(1 - spec.sparsity, QUERY_BLOCK // UNIT / max(ceil_div(keys.free_tokens, UNIT), 1))
+        share = max(1 - spec.sparsity, least_share(keys.free_tokens))
         if share >= 1 or not queries.free_tokens:
             return cls.dense(spec)
         units = UnitLayout(queries.tokens, keys.tokens, queries.free_tokens, keys.free_tokens, share)

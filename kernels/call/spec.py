@@ -35,6 +35,8 @@ class Inputs(NamedTuple):
     """Each key block's key, value and log2 bias, where those are not its plain means and size."""
     order: Tensor | None = None
     """`Output.order` of an earlier call with the same shapes and `keep`, to use again. Any such order is valid."""
+    share: float | None = None
+    """Of the routed units, those to take exactly. The spec's `sparsity` then sets only its ceiling."""
 
     def new_output(self) -> Tensor:
         return new_output(self.q, self.v)

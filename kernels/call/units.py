@@ -66,7 +66,7 @@ class UnitLayout:
     routed_keys: int
     """The tokens that are regrouped. Those after them are pinned: always exact."""
     share: float
-    """Of the routed units, those that a routed block takes exactly, on average over a head."""
+    """Of the routed units, those that a routed block takes exactly, on average over a head. A call may ask for less."""
 
     @property
     def nodes(self) -> int:
@@ -101,6 +101,10 @@ class UnitLayout:
         """What a routed block meets on average."""
         return self.opened_nodes(self.share) + ceil_div(self.routed_nodes, UNIT)
 
+    def share_for(self, asked: float | None) -> float:
+        """Of a call with this `Inputs.share`."""
+        return self.share if asked is None else min(self.share, max(asked, least_share(self.routed_keys)))
+
     def opened_nodes(self, share: float) -> float:
         return min(self.routed_nodes, max(OPENED_FACTOR * share**0.5 * self.routed_nodes, MIN_OPENED))
 
@@ -108,6 +112,11 @@ class UnitLayout:
         """Of all pairs of a query and a key, when the routed ones have this share."""
         routed_pairs = self.routed_queries * self.routed_keys / (self.queries * self.keys)
         return 1 - routed_pairs * (1 - share)
+
+
+def least_share(routed_keys: int) -> float:
+    """A block takes at least as many keys as it has queries."""
+    return QUERY_BLOCK // UNIT / max(ceil_div(routed_keys, UNIT), 1)
 
 
 def exact_rows(heads: int, share: float) -> int:

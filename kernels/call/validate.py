@@ -53,18 +53,25 @@ class PlainOptions(Options):
 
 
 def validate(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, mask: Tensor | None = None, block_mask: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    mask: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    order: Tensor | None = None,
+    share: float | None = None,
 ) -> tuple[CallSpec, Inputs]:
     """The checks take the host longer than a small call takes the card, so a call like an earlier one skips them."""
     key = _key(q, k, v, options) if mask is None and block_mask is None else None
     if spec := _known_specs.get(key):
-        return spec, _heads_first(q, k, v, options.layout)
+        return spec, Inputs(*_heads_first(q, k, v, options.layout), order=order, share=share)
     spec, inputs = _check(q, k, v, options, mask, block_mask)
     if key:
         if len(_known_specs) >= MAX_KNOWN_SPECS:
             _known_specs.clear()
         _known_specs[key] = spec
-    return spec, inputs
+    return spec, inputs._replace(order=order, share=share)
 
 
 def validate_trained(
@@ -123,8 +130,8 @@ def _plain_types(options: Options) -> tuple[type, ...] | None:
     return types if _PLAIN_TYPES.issuperset(types) else None
 
 
-def _heads_first(q: Tensor, k: Tensor, v: Tensor, layout: str) -> Inputs:
-    return Inputs(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)) if layout == "NHD" else Inputs(q, k, v)
+def _heads_first(q: Tensor, k: Tensor, v: Tensor, layout: str) -> tuple[Tensor, Tensor, Tensor]:
+    return (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)) if layout == "NHD" else (q, k, v)
 
 
 def _check(
@@ -134,7 +141,7 @@ def _check(
     check_choice("layout", options.layout, LAYOUTS)
     check_choice("skipped", options.skipped, SKIPPED)
     _check_tensors(q, k, v)
-    q, k, v = _heads_first(q, k, v, options.layout)[:3]
+    q, k, v = _heads_first(q, k, v, options.layout)
     _check_shapes(q, k, v, options.layout)
     batch, heads, queries, head_dim = q.shape
     keys = k.shape[2]

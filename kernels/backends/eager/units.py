@@ -78,7 +78,9 @@ class UnitExecutable(NamedTuple):
             is_loud[item, key_head, grouping.key_order[item, key_head].long()] = packed.loud.flags
             for at in itertools.product([item], range(key_head * sharing, (key_head + 1) * sharing)):
                 head = _Head(units, packed, ordered.q[at], int(visible[at]), layout.shares_order)
-                results.append(head.attend(exact_positions[at], exact.out[at], spec.max_error))
+                results.append(
+                    head.attend(exact_positions[at], exact.out[at], units.share_for(inputs.share), spec.max_error)
+                )
         stacked = (torch.stack(x).unflatten(0, (batch, heads)) for x in zip(*results, strict=True))
         out, lse, states, exact_units, opened_nodes = stacked
         limit = torch.finfo(inputs.q.dtype).max
@@ -133,9 +135,11 @@ class _Head:
         self._sample_positions = (self._group_starts + SAMPLE_ROW).clamp(max=len(q) - 1)
         self._sample_rows = self._attend_every_key(q[self._sample_positions])[0]
 
-    def attend(self, exact_positions: Tensor, exact_rows: Tensor, max_error: float | None) -> tuple[Tensor, ...]:
+    def attend(
+        self, exact_positions: Tensor, exact_rows: Tensor, share: float, max_error: float | None
+    ) -> tuple[Tensor, ...]:
         """The output, the log-sum-exp, the head's part of `Output.heads`, and its routes."""
-        units, share = self._units, self._units.share
+        units = self._units
         most_units = math.ceil((1 if max_error else method.MAX_BLOCK_BUDGETS * share) * units.routed_units)
         for rounds_left in reversed(range(method.ROUNDS)):
             routes = unit_routing.route(units, self._merits, share, ceil_div(self._visible, QUERY_BLOCK), most_units)

@@ -34,7 +34,7 @@ from .config import (
     SparsePrepareConfig,
 )
 from .lists import decode_lists, decode_loud_tokens
-from .sizes import SparseScratch, params_without_tensors
+from .sizes import SparseScratch, max_block_units, params_without_tensors
 
 MIN_TRIAL_STRIDE = 3
 """With fewer blocks than that leaves out, a trial would cost about what it saves."""
@@ -60,6 +60,7 @@ class SparseLauncher:
         self._heads = spec.q.shape[0] * spec.q.shape[1]
         self._key_heads = spec.k.shape[0] * spec.k.shape[1]
         self._template = params_without_tensors(spec, layout, tiles.tile_bytes(has_mask=True), exact_rows)
+        self._latest: tuple[float | None, SparseParams] = None, self._template
         self._scratch = SparseScratch(self._template, self.units, tiles.head_dim)
         self.scratch_bytes = self._scratch.peak_bytes
         self.work_tiles = self._heads * layout.queries.count
@@ -81,9 +82,19 @@ class SparseLauncher:
             )
             self.programs |= self._dense.programs
 
+    def _template_for(self, asked: float | None) -> SparseParams:
+        """A step's calls all ask for one share."""
+        latest, template = self._latest
+        if asked != latest:
+            template = SparseParams.from_buffer_copy(self._template)
+            template.share = share = self.units.share_for(asked)
+            template.max_block_units = max_block_units(self._spec, self.units, share)
+            self._latest = asked, template
+        return template
+
     def pack(self, inputs: Inputs, stream: int) -> PackedUnits:
         device, scratch = self._spec.device, self._scratch
-        params = SparseParams.from_buffer_copy(self._template)
+        params = SparseParams.from_buffer_copy(self._template_for(inputs.share))
         base = params.base
         bias = key_bias(inputs)
         can_reuse = self._shares_order and bias is None

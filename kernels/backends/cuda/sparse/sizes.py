@@ -36,7 +36,7 @@ def params_without_tensors(spec: CallSpec, layout: BlockLayout, tile_bytes: int,
     spare_tiles = ceil_div(packed_units, TILE_UNITS) - layout.key_tiles
     split_keys = _exact_split_keys(spec, exact_rows)
     split_tiles = _sample_split_tiles(spec, layout.key_tiles, ceil_div(units.groups, QUERY_BLOCK))
-    block_units = _max_block_units(spec, units)
+    block_units = max_block_units(spec, units, units.share)
     # Rounding to whole tiles may add a tile of keys, and a tile of padding.
     longest_list = block_units + 3 * TILE_UNITS + units.key_units - units.routed_units
     longest_list += units.routed_nodes + ceil_div(units.routed_nodes, UNIT)
@@ -80,9 +80,9 @@ def _sample_split_tiles(spec: CallSpec, key_tiles: int, blocks_per_head: int) ->
     return min(choices, key=duration)
 
 
-def _max_block_units(spec: CallSpec, units: UnitLayout) -> int:
-    share = 1 if spec.max_error else min(1, MAX_BLOCK_BUDGETS * units.share)
-    return math.ceil(share * units.routed_units)
+def max_block_units(spec: CallSpec, units: UnitLayout, share: float) -> int:
+    most = 1 if spec.max_error else min(1, MAX_BLOCK_BUDGETS * share)
+    return math.ceil(most * units.routed_units)
 
 
 class SparseScratch:
