@@ -26,7 +26,6 @@ if not _gives_way():
     from .parallel import attention_sequence_parallel
     from .record import Run, last_run
     from .sageattention import (
-        replace_sageattention,
         sageattn,
         sageattn_qk_int8_pv_fp8_cuda,
         sageattn_qk_int8_pv_fp8_cuda_sm90,
@@ -45,7 +44,6 @@ __all__ = [
     "attention_sequence_parallel",
     "attention_varlen",
     "last_run",
-    "replace_sageattention",
     "sageattn",
     "sageattn_qk_int8_pv_fp8_cuda",
     "sageattn_qk_int8_pv_fp8_cuda_sm90",

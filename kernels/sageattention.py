@@ -26,14 +26,6 @@ UNSUPPORTED_KEYWORDS = ("alibi_slopes", "attention_mask", "attn_bias", "key_padd
 """Other libraries' tensors that change the result."""
 
 
-def replace_sageattention() -> None:
-    """Makes every later `import sageattention` in this process give these functions, as version 2.2."""
-    # The stand-in is built on the library, so it is not imported with it.
-    from ..standin.replace import replace
-
-    replace()
-
-
 def refuse_other_formulas(keywords: dict[str, Any]) -> None:
     """SageAttention ignores every keyword that it does not know. We ignore none that would change the result."""
     for name in ("dropout_p", "softcap"):

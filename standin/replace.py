@@ -12,7 +12,8 @@ from . import finder, packages
 PACKAGE = "sageattention"
 
 
-def replace() -> None:
+def replace_sageattention() -> None:
+    """Makes every later `import sageattention` in this process give our functions, as version 2.2."""
     ours = finder.register(__name__.removesuffix(".standin.replace"), str(Path(__file__).parent.parent))
     for name in [name for name in sys.modules if name.partition(".")[0] == PACKAGE]:
         del sys.modules[name]
