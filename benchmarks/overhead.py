@@ -23,10 +23,12 @@ from attention_patch import attention, last_run
 from attention_patch.kernels import dispatch
 from attention_patch.kernels.call.spec import Inputs
 from attention_patch.kernels.planner.machine import BACKEND_VARIABLE
-from attention_patch.nodes.hook.override import Override, current
-from attention_patch.nodes.models.forward_pass import ModelPass
+from attention_patch.nodes.hook.hooked_pass import HookedPass
+from attention_patch.nodes.hook.override import Override
 from attention_patch.nodes.models.layouts import Layout
-from attention_patch.nodes.settings import Schedule, Settings
+from attention_patch.nodes.models.locator import Locator
+from attention_patch.runtime.model_pass import current
+from attention_patch.runtime.settings import Settings
 
 BUDGET_MICROSECONDS = 30
 HEADS, HEAD_DIM, VIDEO, TEXT, BLOCKS = 2, 128, 896, 128, 30
@@ -83,14 +85,15 @@ def microseconds(call: Call, device: torch.device) -> float:
 def measure(mode: str, device: torch.device, rounds: int) -> float:
     """Prints a row, and returns the most that the node adds."""
     sigmas = SimpleNamespace(percent_to_sigma=lambda percent: 1 - percent)
-    override = Override(Settings(mode, SPARSITY, "auto", True, True), Schedule(0.2, 1, ((0, 0),)), sigmas, None)
-    current.model_pass = ModelPass(Layout(VIDEO, before=TEXT), BLOCKS, TEXT)
+    override = Override(Settings(mode, SPARSITY, strict=True, dense_blocks=((0, 0),)), sigmas, device)
+    locator = Locator(Layout(VIDEO, before=TEXT), BLOCKS, TEXT)
+    current.model_pass = HookedPass(override, override.run.step(0.5), {}, locator)
     calls = calls_for(override, device)
     # The first round compiles, and is left out.
     times = [[microseconds(call, device) for call in calls.values()] for _ in range(1 + rounds)][1:]
     run = last_run()
-    if run is None or list(override.stats.calls) != [(run.kernel, None)]:
-        raise SystemExit(f"{mode} is not timed: the library ran {run}, and the node {list(override.stats.calls)}")
+    if run is None or list(override.run.stats.calls) != [(run.kernel, None)]:
+        raise SystemExit(f"{mode} is not timed: the library ran {run}, and the node {list(override.run.stats.calls)}")
     library = statistics.median(row[0] for row in times)
     node, containers = (statistics.median(row[column] - row[0] for row in times) for column in (1, 2))
     print(f"{run.kernel:22}{library:9.1f}{node:+9.1f}{containers:+12.1f}", flush=True)

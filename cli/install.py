@@ -14,7 +14,7 @@ from .progress import note
 from .whole_files import write_whole
 
 PACK = Path(__file__).resolve().parent.parent
-FOLDERS = ("cli", "kernels", "nodes", "pipelines", "standin", "web", "workflows")
+FOLDERS = ("cli", "kernels", "nodes", "pipelines", "runtime", "standin", "web", "workflows")
 CONTENTS = ("*.py", *(f"{folder}/**/*" for folder in FOLDERS))
 FOLDER_NAME = "comfyui-attention-patch"
 STARTUP_FILE = "attention_patch_sageattention.pth"

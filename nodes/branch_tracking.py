@@ -8,19 +8,11 @@ branch, each returns what it would have returned.
 
 from __future__ import annotations
 
-import functools
 import logging
-import sys
-from collections.abc import Callable
 from typing import Any
 
-import comfy.lora
-import comfy.sd
-from comfy.model_patcher import ModelPatcher
-
-import nodes as comfy_nodes
-
-from . import unpatched_warning
+from . import host_patches, unpatched_warning
+from .host_patches import Function
 from .models import branch_patches
 from .models.branch_patches import CARRIER, Carried, LoraPart
 from .models.linear_branches import ATTACHMENT, KINDS, LOST, LinearBranches, wan_blocks
@@ -29,29 +21,20 @@ from .reporting import model_files, prompt_graph
 SAVED_PREFIX = "model.diffusion_model."
 _log = logging.getLogger("attention_patch")
 
-Function = Callable[..., Any]
-
 
 def install() -> None:
-    # With a second copy of the pack, each LoRA and merge would count twice.
-    if hasattr(ModelPatcher, "attention_patch_tracks_branches"):
-        return
-    ModelPatcher.attention_patch_tracks_branches = True
-    _wrap(comfy.lora, "load_lora", _load_lora)
-    _wrap(ModelPatcher, "get_key_patches", _get_key_patches)
-    _wrap(ModelPatcher, "add_patches", _add_patches)
-    # Other packs' save nodes call the method too, but older releases of ComfyUI lack it.
-    if hasattr(ModelPatcher, "state_dict_for_saving"):
-        _wrap(ModelPatcher, "state_dict_for_saving", _state_dict_for_saving)
-    else:
-        _wrap(comfy.sd, "save_checkpoint", _save_checkpoint)
-    # ComfyUI imports its extra nodes under their paths, so only the node leads to its module.
-    extractor = sys.modules.get(getattr(comfy_nodes.NODE_CLASS_MAPPINGS.get("LoraSave"), "__module__", ""))
-    if hasattr(extractor, "calc_lora_model"):
-        _wrap(extractor, "calc_lora_model", _extract_lora)
+    host_patches.watch_loras(_load_lora)
+
+
+def _follow_branches() -> None:
+    """Not before some file has had one."""
+    host_patches.follow_branches(
+        _add_patches, _get_key_patches, _state_dict_for_saving, _save_checkpoint, _extract_lora
+    )
 
 
 def attach(model: Any, branches: LinearBranches | None) -> None:
+    _follow_branches()
     if branches:
         model.set_attachments(ATTACHMENT, branches)
     else:
@@ -59,22 +42,13 @@ def attach(model: Any, branches: LinearBranches | None) -> None:
     unpatched_warning.add_to(model)
 
 
-def _wrap(owner: Any, name: str, wrapper: Function) -> None:
-    """`wrapper` gets the original function before its arguments."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
-
-
 # The wrappers keep ComfyUI's names for the arguments, because a caller may pass them as keywords.
 
 
 def _load_lora(original: Function, lora: Any, to_load: Any, *args: Any, **kwargs: Any) -> Any:
     rest, patches = branch_patches.split_lora(lora, to_load, original)
+    if patches:
+        _follow_branches()
     return original(rest, to_load, *args, **kwargs) | patches
 
 

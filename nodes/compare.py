@@ -6,14 +6,13 @@ from typing import Any
 
 import comfy.samplers
 from comfy.model_management import throw_exception_if_processing_interrupted
-from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io, ui
 
 import nodes as comfy_nodes
 
 from . import search
 from .comparison.chart import chart
-from .comparison.profiler import ProfilingOverride
+from .comparison.profiler import Profiler
 from .comparison.results import comparison, table
 from .hook import wrappers
 from .models import linear_branches
@@ -67,13 +66,11 @@ class AttentionPatchCompare(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, latent_image: Any, max_error: float = 0.05, **sampler: Any) -> io.NodeOutput:
         model, is_trained = model.clone(), linear_branches.ATTACHMENT in model.attachments
-        model_sampling, earlier = model.get_model_object("model_sampling"), wrappers.hook_of(model)
-        profiler = ProfilingOverride(
-            is_trained, model_sampling, earlier, model.load_device, throw_exception_if_processing_interrupted
-        )
-        model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, wrappers.KEY)
-        wrappers.attach(model, profiler, None)
+        profiler = Profiler(model, is_trained, wrappers.hook_of(model), throw_exception_if_processing_interrupted)
+        wrappers.detach(model)
+        wrappers.attach(model, profiler)
         (samples,) = comfy_nodes.common_ksampler(model, latent=latent_image, **sampler)
+        status.publish_warnings(None, profiler.run.warnings)
         if not profiler.places:
             raise ValueError(
                 "Attention Compare found no self-attention to measure: no step ran, the model does not use ComfyUI's"

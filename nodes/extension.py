@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import branch_tracking, switch
+from . import branch_tracking, default_patches, host_patches
 from .compare import AttentionPatchCompare
 from .loader import AttentionPatchLoader
 from .patch import AttentionPatch
@@ -16,8 +16,10 @@ from .reporting import routes
 class AttentionPatchExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         # Not in on_load, which ComfyUI 0.3.64 never calls.
-        routes.add()
-        switch.install()
+        with host_patches.guarded("Showing results on the nodes"):
+            routes.add()
+        with host_patches.guarded("The default mode"):
+            default_patches.install()
         branch_tracking.install()
         return [
             AttentionPatch,

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
 from ..kernels.call.spec import MODES
-from ..kernels.call.validate import check_choice, check_max_error, check_sparsity
-from . import defaults, search
+from ..runtime.settings import REFERENCES_OPTIONS, SKIPPED_OPTIONS, Settings
+from . import default_patches, search
 from .hook import wrappers
-from .hook.override import Override
-from .settings import REFERENCES_OPTIONS, SKIPPED_OPTIONS, Schedule, Settings, parse_blocks
+from .reporting import prompt_graph
+from .reporting.shown_patch import ShownPatch
 
 ALIASES = ("sage", "sage attention", "sageattention", "sla", "sparse", "sparse attention", "flash attention", "faster")
+SCHEDULE_INPUTS = ("sparse_start", "sparse_end", "dense_blocks")
 
 
 class AttentionPatch(io.ComfyNode):
@@ -35,12 +37,22 @@ class AttentionPatch(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, *values: Any, **inputs: Any) -> io.NodeOutput:
-        settings, schedule = read_inputs(*values, **inputs)
+    def execute(cls, model: Any, **inputs: Any) -> io.NodeOutput:
+        # An export of format 1 has the one and lacks the other. Its references were never skipped.
+        if "sparse_start" in inputs:
+            inputs.setdefault("references", "exact")
+        settings, node_id = read_inputs(inputs), cls.hidden.unique_id if cls.hidden else None
+        source = default_patches.source_of(prompt_graph.running_prompt().get(node_id or "", {}))
+        if source and not default_patches.applies_to(model):
+            return io.NodeOutput(model)
         patched = model.clone()
-        override = Override(settings, schedule, patched.get_model_object("model_sampling"), wrappers.hook_of(patched))
-        # Outside a queued prompt there is no node to draw on.
-        wrappers.attach(patched, override, cls.hidden.unique_id if cls.hidden else None)
+        if source:
+            node_id, announce = (
+                default_patches.NODE_ID,
+                functools.partial(default_patches.announce, settings.mode, source),
+            )
+            patched.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, wrappers.KEY, announce)
+        wrappers.attach(patched, ShownPatch(settings, patched, node_id))
         return io.NodeOutput(patched)
 
 
@@ -57,7 +69,7 @@ def setting_inputs() -> list[io.Input]:
         ),
         io.Float.Input(
             "sparsity",
-            default=defaults.SPARSITY,
+            default=Settings.sparsity,
             min=0.0,
             max=0.98,
             step=0.01,
@@ -67,7 +79,7 @@ def setting_inputs() -> list[io.Input]:
         ),
         share(
             "sparse_start",
-            default=defaults.SPARSE_START,
+            default=Settings.sparse_start,
             tooltip="sla only: steps before this share of the schedule skip nothing.",
         ),
         share("sparse_end", default=1.0, tooltip="sla only: steps from this share of the schedule on skip nothing."),
@@ -113,7 +125,7 @@ def setting_inputs() -> list[io.Input]:
         io.Combo.Input(
             "references",
             options=list(REFERENCES_OPTIONS),
-            default=defaults.REFERENCES,
+            default=Settings.references,
             optional=True,
             tooltip="sla only. sparse: reference images, clips, keyframes and poses are treated like the video."
             " exact: they are never skipped, which is slower. Text and audio are never skipped.",
@@ -121,28 +133,11 @@ def setting_inputs() -> list[io.Input]:
     ]
 
 
-def read_inputs(
-    mode: str = "auto",
-    sparsity: float = 0.8,
-    sparse_start: float = 0.2,
-    sparse_end: float = 1.0,
-    dense_blocks: str = "",
-    skipped: str = "auto",
-    regroup: bool = True,
-    strict: bool = False,
-    max_error: float = 0.0,
-    references: str = "exact",
-) -> tuple[Settings, Schedule]:
-    """Unlike a new node's defaults, these are what a prompt of release 0.1.0 means by leaving an input out."""
-    check_choice("mode", mode, MODES)
-    check_choice("skipped", skipped, SKIPPED_OPTIONS)
-    check_choice("references", references, REFERENCES_OPTIONS)
-    max_error = check_max_error(max_error) or 0.0
-    settings = Settings(mode, check_sparsity(sparsity), skipped, regroup, strict, max_error, references)
+def read_inputs(inputs: dict[str, Any]) -> Settings:
     try:
-        return settings, Schedule(sparse_start, sparse_end, parse_blocks(dense_blocks))
+        return Settings.read(**inputs)
     except ValueError:
-        if mode == "sla":
+        if inputs.get("mode") == "sla":
             raise
         # The other modes have no use for these inputs, and the node hides them.
-        return settings, Schedule(0.0, 1.0, ())
+        return Settings.read(**{name: value for name, value in inputs.items() if name not in SCHEDULE_INPUTS})

@@ -10,7 +10,6 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from . import defaults
 from .patch import read_inputs, setting_inputs
 
 BOOTSTRAP = Path(__file__).with_name("hook") / "raylight_bootstrap.py"
@@ -50,9 +49,7 @@ class AttentionPatchRaylight(io.ComfyNode):
     def execute(cls, ray_actors: dict[str, Any], enabled: bool = True, **inputs: Any) -> io.NodeOutput:
         import ray  # type: ignore[import-not-found]
 
-        when_absent: dict[str, Any] = {"sparse_start": defaults.SPARSE_START, "references": defaults.REFERENCES}
-        settings, schedule = read_inputs(**when_absent | inputs)
-        arguments = _patch_model(), enabled, vars(settings), vars(schedule)
+        arguments = _patch_model(), enabled, vars(read_inputs(inputs))
         ray.get([worker.model_function_runner.remote(*arguments) for worker in ray_actors["workers"]])
         return io.NodeOutput(ray_actors)
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from . import search, switch
+from ..runtime.report.run_report import all_warnings, report
+from ..runtime.run import SamplingRun
+from . import search
 from .hook import wrappers
 from .reporting import prompt_graph, results, status
-from .reporting.run_report import SamplerRun, all_warnings, report
 
 
 class AttentionPatchReport(io.ComfyNode):
@@ -34,10 +35,7 @@ class AttentionPatchReport(io.ComfyNode):
         if override := model.attachments.get(wrappers.KEY):
             runs = _upstream_runs(override.runs)
             warnings = [] if runs else ["Never called: no sampler has used this model."]
-            facts = status.report_of(override.settings, override.schedule, runs, *warnings)
-        elif by_default := switch.runs_on(model):
-            settings, runs_by_sampler = by_default
-            facts = status.report_of(settings, switch.SCHEDULE, _upstream_runs(runs_by_sampler))
+            facts = report(status.card(), override.settings, runs, *warnings)
         else:
             facts = report(status.card(), None, [], "This model has no Attention Patch, or it is bypassed.")
         text = "\n".join([*all_warnings(facts), *facts["lines"]])
@@ -46,7 +44,7 @@ class AttentionPatchReport(io.ComfyNode):
         return io.NodeOutput(samples, ui=shown)
 
 
-def _upstream_runs(runs: dict[str | None, SamplerRun]) -> list[SamplerRun]:
+def _upstream_runs(runs: dict[str | None, SamplingRun]) -> list[SamplingRun]:
     """One patch may feed several samplers. A cached result may have come from a node with another id."""
     before = prompt_graph.upstream()
     return [run for node, run in runs.items() if node in before] or [*runs.values()][-1:]

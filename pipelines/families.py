@@ -168,6 +168,11 @@ def family_of(model: Module) -> Family | None:
     return FAMILIES.get(owner.__name__) if is_from_diffusers(owner) else None
 
 
+def uncompiled(model: Any) -> Any:
+    """torch.compile wraps the model."""
+    return getattr(model, "_orig_mod", model)
+
+
 def is_from_diffusers(definition: Any) -> bool:
     return str(getattr(definition, "__module__", "")).startswith("diffusers.")
 

@@ -1,4 +1,4 @@
-"""What one call of a pipeline ran, on all of its models."""
+"""One call of a pipeline, as a sampling run. diffusers tells of neither its start nor its end, only of its passes."""
 
 from __future__ import annotations
 
@@ -10,28 +10,37 @@ import torch
 from torch import Tensor
 
 from ..kernels.cards import card_of
-from ..nodes.reporting.nan_trace import is_finite
-from ..nodes.reporting.run_report import SamplerRun, report
-from ..nodes.reporting.stopwatch import Stopwatch
+from ..runtime import token_orders
+from ..runtime.report import verdict
+from ..runtime.report.nan_trace import UNTRACED, is_finite
+from ..runtime.report.run_report import report
+from ..runtime.report.stopwatch import Stopwatch
+from ..runtime.run import SamplingRun
+from ..runtime.settings import Settings
+from .timesteps import share_left
 
 MAX_UNREAD_PASSES = 256
 """Times and measured errors stay on the device until they are read, and a bare model's generation never ends."""
-NOT_FINITE = (
-    "The model's last output holds NaN or infinity. If it does so in mode dense too, the cause is not attention."
-)
 
 
-class Generation:
-    def __init__(self, device: torch.device, timesteps: Tensor | None = None) -> None:
-        self.device = device
+class Generation(SamplingRun):
+    def __init__(self, settings: Settings, device: torch.device, timesteps: Tensor | None = None) -> None:
+        super().__init__(settings, device, share_left, host="torch")
         self.timesteps = timesteps
         """The scheduler's, which it makes anew for each generation."""
-        self.run = SamplerRun()
         self.passes = 0
+        self.measures_speed_up = True
+        if self.gathers_units:
+            # The first step shows how many passes there really are.
+            self.orders = token_orders.TokenOrders(token_orders.MAX_BYTES, cfg_passes=2)
         self._stopwatches: list[Stopwatch] = []
         self._outputs: list[Tensor] = []
         """Of the latest pass. NaN from any earlier one has reached them through the latent."""
         self._lock = threading.Lock()
+        # Before the first pass, the CPU stands for a card that is not known yet.
+        if device.type != "cpu" or not settings.gathers_units:
+            for warning in verdict.max_error_warnings(self):
+                self.warn(warning)
 
     def add_pass(self, stopwatch: Stopwatch | None, outputs: list[Tensor]) -> None:
         with self._lock:
@@ -43,21 +52,19 @@ class Generation:
                 self._read()
 
     def warn(self, text: str) -> None:
-        if text not in self.run.warnings:
-            self.run.warnings.append(text)
+        if text not in self.warnings:
+            self.warnings.append(text)
             logging.getLogger("attention_patch").warning("%s", text)
 
-    def report(self, settings: dict[str, Any], *warnings: str) -> dict[str, Any]:
+    def report(self, *warnings: str) -> dict[str, Any]:
         with self._lock:
             self._read()
-            outputs = self._outputs
-        return report(
-            card_of(self.device), settings, [self.run], *warnings, *([] if is_finite(*outputs) else [NOT_FINITE])
-        )
+            broken = [] if is_finite(*self._outputs) else [UNTRACED]
+        return report(card_of(self.device), self.settings, [self], *warnings, *broken)
 
     def _read(self) -> None:
         """Waits for the device."""
-        self.run.seconds += sum(stopwatch.seconds() for stopwatch in self._stopwatches)
+        self.seconds += sum(stopwatch.seconds() for stopwatch in self._stopwatches)
         self._stopwatches = []
-        for work in list(self.run.stats.sparse_work.values()):
+        for work in list(self.stats.sparse_work.values()):
             work.errors()

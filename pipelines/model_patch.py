@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,23 +13,26 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
+from ..kernels.errors import KernelError
 from ..kernels.planner.plan import Refusal
 from ..kernels.torch_sdpa import Folded
-from ..nodes.models.blocks import uncompiled
-from ..nodes.models.forward_pass import CROSS_ATTENTION, NOT_VIDEO, UNLOCATED
-from ..nodes.reporting.stopwatch import Stopwatch, can_time
-from ..nodes.sampling.steps import Step
-from .families import Family, family_of, numbered_blocks
+from ..runtime.model_pass import CROSS_ATTENTION, NOT_VIDEO, UNLOCATED, current
+from ..runtime.report import verdict
+from ..runtime.report.stopwatch import Stopwatch, can_time
+from .families import Family, family_of, numbered_blocks, uncompiled
 from .generation import Generation
 from .interception import Site
-from .model_pass import Caller, ModelPass, VideoAttention
+from .model_pass import Caller, PipelinePass, VideoAttention
+from .timesteps import as_sigmas
 
 if TYPE_CHECKING:
     from .patch import Patch
 
-
-class _Current(threading.local):
-    model_pass: ModelPass | None = None
+NEVER_CALLED = (
+    "Never called: no call of torch's scaled_dot_product_attention came from {}."
+    " If it has another attention backend, call set_attention_backend('native') on it."
+    " If it is compiled, run it under torch.no_grad()."
+)
 
 
 class _Hook:
@@ -54,8 +56,8 @@ class ModelPatch:
         self.model, self.patch = model, patch
         self._family = family_of(model)
         self._parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
-        self._current = _Current()
-        self._checked: Generation | None = None
+        self._blocks = len({number for number, _ in numbered_blocks(model)}) if self._family else 0
+        self._called_in: Generation | None = None
         self._sites = [
             Site(module, functools.partial(self._attend, caller)) for module, caller in self._attention_modules()
         ]
@@ -78,12 +80,10 @@ class ModelPatch:
             yield from ((module, UNLOCATED) for module in modules or [self.model])
             return
         # What lies outside the blocks, such as a text refiner, is small and stays exact.
-        blocks = list(numbered_blocks(self.model))
-        count = len({number for number, _ in blocks})
-        for number, block in blocks:
+        for number, block in numbered_blocks(self.model):
             for name, module in uncompiled(block).named_children():
                 if name == self._family.attention:
-                    yield module, VideoAttention(module, number, count, self._family.masks_padded_queries)
+                    yield module, VideoAttention(module, number, self._family.masks_padded_queries)
                 elif hasattr(module, "processor"):
                     yield module, NOT_VIDEO if name == "audio_attn1" else CROSS_ATTENTION
 
@@ -91,48 +91,79 @@ class ModelPatch:
         for site in self._sites:
             site.repair()
         device = next((x.device for x in _tensors((args, kwargs))), torch.device("cpu"))
-        model_pass = self._new_pass(self.patch.generation_on(device))
+        model_pass = PipelinePass(self.patch.generation_on(device), self._blocks, id(self))
         if self._family and self.patch.settings.mode == "sla":
             # Bad inputs are the model's to report. Those of another release of diffusers leave the pass dense.
             with contextlib.suppress(AttributeError, IndexError, KeyError, TypeError, ValueError):
-                self._read_inputs(self._family, args, kwargs, model_pass)
+                self._read_inputs(self._family, args, kwargs, model_pass, device)
         if can_time(device):
             model_pass.stopwatch = Stopwatch(device)
             model_pass.stopwatch.start()
-        self._current.model_pass = model_pass
+        # An interrupt leaves its pass behind.
+        stale = self._own_pass()
+        model_pass.outer = stale.outer if stale else current.model_pass
+        current.model_pass = model_pass
 
     def _read_inputs(
-        self, family: Family, args: tuple[Any, ...], kwargs: dict[str, Any], model_pass: ModelPass
+        self,
+        family: Family,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        model_pass: PipelinePass,
+        device: torch.device,
     ) -> None:
         given = {x.name: x.default for x in self._parameters if x.default is not x.empty}
         given |= {x.name: value for x, value in zip(self._parameters, args, strict=False)} | kwargs
-        model_pass.step = self.patch.step_at(float(torch.as_tensor(family.timestep(given)).max()))
+        sigma, sigmas = as_sigmas(float(torch.as_tensor(family.timestep(given)).max()), self.patch.scheduler())
+        model_pass.step = model_pass.run.step(sigma, sigmas)
+        # Without a schedule, the next pass may be of another video.
+        if sigmas:
+            model_pass.orders = model_pass.run.orders.begin_pass(model_pass.step, device, window=id(self))
         if self.patch.settings.references == "exact":
             model_pass.references = family.references(self.model.config, given)
         # Last, because nothing is skipped without it.
         model_pass.layout = family.layout(self.model.config, given)
 
     def _end(self, args: tuple[Any, ...], output: Any) -> None:
-        model_pass, self._current.model_pass = self._current.model_pass, None
+        if not (model_pass := self._own_pass()):
+            return
+        current.model_pass = model_pass.outer
         # The output is None after an error.
-        if model_pass is None or output is None:
+        if output is None:
             return
         if model_pass.stopwatch:
             model_pass.stopwatch.stop()
+        if model_pass.orders:
+            model_pass.orders.commit()
         model_pass.generation.add_pass(model_pass.stopwatch, _tensors(output))
         # A cache may skip every block of a later pass.
-        if self._checked is not model_pass.generation:
-            model_pass.check(type(self.model).__name__)
-            self._checked = model_pass.generation
+        if model_pass.was_called:
+            self._called_in = model_pass.generation
+        self._judge(model_pass.generation)
+
+    def _judge(self, generation: Generation) -> None:
+        name, settings = type(self.model).__name__, generation.settings
+        if self._called_in is not generation:
+            problem = NEVER_CALLED.format(name)
+        elif not (reasons := verdict.why_mode_unused(generation)):
+            return
+        elif settings.mode == "sla":
+            problem = f"sla skipped nothing in {name}: {reasons}."
+        else:
+            problem = f"{name} ran exact attention only: {reasons}."
+        # `auto` names no kernel.
+        if settings.strict and (settings.mode != "auto" or self._called_in is not generation):
+            raise KernelError(problem)
+        generation.warn(problem)
 
     def _attend(self, caller: Caller, call: Folded | Refusal, on_torch: Callable[[], Tensor]) -> Tensor:
         # Gradient checkpointing, and whoever calls `forward` itself, run attention outside a pass.
-        model_pass = self._current.model_pass or self._new_pass(self.patch.generation)
+        model_pass = self._own_pass() or PipelinePass(self.patch.generation, self._blocks, id(self))
         return model_pass.attend(caller, call, on_torch)
 
-    def _new_pass(self, generation: Generation) -> ModelPass:
-        settings = self.patch.settings
-        return ModelPass(settings, self.patch.schedule, generation, Step(settings.sparsity))
+    def _own_pass(self) -> PipelinePass | None:
+        model_pass = current.model_pass
+        return model_pass if isinstance(model_pass, PipelinePass) and model_pass.model_id == id(self) else None
 
 
 def _tensors(values: Any) -> list[Tensor]:

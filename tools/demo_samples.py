@@ -19,7 +19,7 @@ from attention_patch.cli.progress import show_progress
 from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.cards import PV, card_of
 from attention_patch.kernels.testing import fp64
-from attention_patch.nodes import defaults
+from attention_patch.runtime.settings import Settings
 
 from .checkout import WORK
 from .comfyui import wan
@@ -27,7 +27,7 @@ from .comfyui.server import ComfyUI
 from .shapes import render
 
 NO_PATCH = "no patch"
-DEFAULT = f"sla {defaults.SPARSITY} (default)"
+DEFAULT = f"sla {Settings.sparsity} (default)"
 PATCHES: dict[str, dict[str, Any]] = {
     DEFAULT: {"mode": "sla"},
     "dense": {"mode": "dense"},

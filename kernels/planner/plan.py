@@ -75,6 +75,15 @@ def typical_call(mode: str) -> CallSpec:
     return validate(x, x, x, Options(mode))[0]
 
 
+def gathers_units(machine: Machine) -> bool:
+    """Whether the back end that a long call gets runs the default sla, or takes whole blocks in its place."""
+    for name in [machine.forced_backend] if machine.forced_backend else machine.card.architecture.kernels:
+        backend = BACKENDS[name]
+        if any(not unavailable_reason(machine, backend, pv) for pv in backend.speeds(machine.card)):
+            return backend.limits.gathers_units
+    return False
+
+
 def kernels_to_time(spec: CallSpec, machine: Machine) -> list[KernelName]:
     """The quantised kernels whose speeds decide this call's plan."""
     is_insisted_on = spec.requires_named_kernel or spec.feature_map

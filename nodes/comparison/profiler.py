@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import statistics
 from collections import defaultdict
@@ -18,29 +19,26 @@ from ...kernels.call.linear_branch import LinearBranch
 from ...kernels.call.spec import Inputs
 from ...kernels.call.validate import Options, validate, validate_trained
 from ...kernels.dispatch import Result
-from ...kernels.planner.plan import Refusal
-from .. import defaults
-from ..hook.arguments import QKV, AttentionArgs
-from ..hook.current import current
-from ..hook.host import unhooked_attention
+from ...runtime.model_pass import UNLOCATED, ModelPass, Place, SelfAttention
+from ...runtime.report.stopwatch import Stopwatch
+from ...runtime.request import TRAINED_BLOCK_SIZE, Call
+from ...runtime.run import SamplingRun
+from ...runtime.schedule import EARLY_STEP
+from ...runtime.settings import Settings
+from ..hook.call import HOST_KERNEL, HookCall
+from ..hook.hooked_pass import HookedPass
 from ..hook.override import Override
-from ..hook.request import Request, request_for
-from ..models.forward_pass import UNLOCATED, SelfAttention
-from ..models.linear_branches import BLOCK_SIZE, SPARSITY, LinearBranches
-from ..reporting.run_report import HOST_KERNEL, SamplerRun
-from ..reporting.stopwatch import Stopwatch
-from ..sampling.steps import EARLY_STEP, Steps
-from ..settings import Schedule, Settings
+from ..models.linear_branches import SPARSITY
 
 SPREAD = 3
 """Steps, and blocks in each."""
 SAMPLED_ROWS, TIMED_RUNS = 256, 3
 NO_PATCH = "no patch"
-_setting = functools.partial(Settings, skipped="auto", regroup=True, strict=False, references=defaults.REFERENCES)
 CANDIDATES = {
-    **{mode: _setting(mode, 0) for mode in ("dense", "auto", "sage2", "sage2++", "int8")},
-    **{f"sla {share}": _setting("sla", share) for share in (0.5, 0.7, 0.8, 0.9, 0.95)},
+    **{mode: Settings(mode) for mode in ("dense", "auto", "sage2", "sage2++", "int8")},
+    **{f"sla {share}": Settings("sla", share) for share in (0.5, 0.7, 0.8, 0.9, 0.95)},
 }
+QKV = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass
@@ -56,105 +54,83 @@ def spread(count: int) -> set[int]:
     return {(2 * part + 1) * count // (2 * SPREAD) for part in range(SPREAD)}
 
 
-class ProfilingOverride(Override):
-    def __init__(
-        self, is_trained: bool, model_sampling: Any, earlier: Any, device: torch.device, check_in: Callable[[], None]
-    ) -> None:
-        """Of several cards, only `device` is measured. `check_in` is called between measurements, and may raise."""
-        settings = CANDIDATES[f"sla {SPARSITY}"] if is_trained else CANDIDATES["dense"]
-        super().__init__(settings, Schedule(0, 1, ()), model_sampling, earlier)
+class Profiler(Override):
+    def __init__(self, model: Any, is_trained: bool, earlier: Any, check_in: Callable[[], None]) -> None:
+        """`check_in` is called between measurements, and may raise."""
+        settings = CANDIDATES[f"sla {SPARSITY}" if is_trained else "dense"]
+        super().__init__(settings, model.get_model_object("model_sampling"), model.load_device, earlier)
         self.measurements: defaultdict[str, Measurements] = defaultdict(Measurements)
         self.places: set[tuple[int, int]] = set()
         """The steps and blocks that were measured."""
-        self._device = device
-        self._check_in, self._unlocated = check_in, (current.model_pass, 0)
+        self._check_in = check_in
+        self._unlocated: tuple[ModelPass | None, int] = None, 0
 
-    def begin(self, model_sampling: Any, branches: LinearBranches | None = None) -> SamplerRun:
-        run = super().begin(model_sampling, branches)
-        self._candidate_steps = {
-            name: Steps(self.schedule, model_sampling, settings.sparsity, falls=not self.branches)
-            for name, settings in CANDIDATES.items()
-            if settings.mode == "sla"
-        }
-        return run
+    def attend(self, model_pass: HookedPass, call: HookCall) -> Tensor:
+        place = self.locate(model_pass, call)
+        if not model_pass.nan_tracer and (step_and_block := self._to_measure(model_pass, call.options, place)):
+            self.places.add(step_and_block)
+            # Declined calls count as ComfyUI's own, whatever other node would get them.
+            plain = HookCall(call.func, None, call.given, call.heads, call.keywords)
+            plain.wants_exact, plain.own_memory = call.wants_exact, None
+            with (call.own_memory or contextlib.nullcontext)():
+                self._measure(model_pass.blocks, plain, place)
+            del plain
+        return self.run.attend(model_pass, call, place)
 
-    def decide(self, func: Callable[..., Tensor], given: QKV, args: AttentionArgs, can_free_keys: bool) -> Request:
-        qkv = args.split_heads(*given)
-        where = self.locate(qkv, args)
-        if not current.nan_tracer and (place := self._place(where, args)):
-            self.places.add(place)
-            unpatched = unhooked_attention(func) or func
-            self._measure(lambda: unpatched(*given, args.heads, **args.keywords), qkv, args, where)
-        where_sparse = where if self.branches else None
-        return request_for(qkv, args, self.settings, where_sparse, self.branches, model_pass=current.model_pass)
-
-    def _place(self, where: SelfAttention | str, args: AttentionArgs) -> tuple[int, int] | None:
-        """None unless this call is to be measured."""
-        if args.options.get("multigpu_thread_device", self._device) != self._device:
+    def _to_measure(self, model_pass: HookedPass, options: dict[str, Any], place: Place) -> tuple[int, int] | None:
+        """The call's step and block, if it is to be measured. Of several cards, only the first is."""
+        if options.get("multigpu_thread_device", self.run.device) != self.run.device:
             return None
-        if isinstance(where, SelfAttention):
-            block, blocks = where.block, where.blocks
-        elif where == UNLOCATED and current.model_pass:
-            calls = self._unlocated[1] if self._unlocated[0] is current.model_pass else 0
-            self._unlocated = current.model_pass, calls + 1
-            known, blocks = current.model_pass.block(args.options), current.model_pass.blocks
+        if isinstance(place, SelfAttention):
+            block = place.block
+        elif place == UNLOCATED:
+            calls = self._unlocated[1] if self._unlocated[0] is model_pass else 0
+            self._unlocated = model_pass, calls + 1
+            known = model_pass.locator.block(options)
             block = calls if known is None else known
         else:
             return None
-        if block not in spread(blocks or SPREAD):
-            return None
-        sigmas = args.options["sample_sigmas"][:-1]
-        step = int((sigmas - args.options["sigmas"].max()).abs().argmin())
-        return (step, block) if step in spread(len(sigmas)) and (step, block) not in self.places else None
+        step, steps = model_pass.step.number, len(options["sample_sigmas"]) - 1
+        is_wanted = block in spread(model_pass.blocks or SPREAD) and step in spread(steps)
+        return (step, block) if is_wanted and (step, block) not in self.places else None
 
-    def _request(self, name: str, qkv: QKV, args: AttentionArgs, where: SelfAttention | str) -> Request:
-        """What a patch with this setting would ask for at this step."""
-        settings = CANDIDATES[name]
-        request = functools.partial(request_for, qkv, args, settings, model_pass=current.model_pass)
-        if settings.mode != "sla":
-            return request(None, self.branches)
-        if self.branches or not isinstance(where, SelfAttention):
-            return request(where, self.branches)
-        step = self._candidate_steps[name].current(args.options)
-        return request(step.why_dense or where, None, sparsity=step.sparsity)
-
-    def _measure(
-        self, unpatched: Callable[[], Tensor], qkv: QKV, args: AttentionArgs, where: SelfAttention | str
-    ) -> None:
-        q = qkv[0]
+    def _measure(self, blocks: int, call: HookCall, place: Place) -> None:
+        q, branches = call.q, self.run.branches
         rows = torch.linspace(0, q.shape[2] - 1, min(SAMPLED_ROWS, q.shape[2]), device=q.device).long()
-        if self.branches and isinstance(where, SelfAttention):
-            exact = _trained_rows(qkv, rows, self.branches.branch(where.block, q.device), where)
+        if branches and isinstance(place, SelfAttention):
+            exact = _trained_rows((q, call.k, call.v), rows, branches.branch(place.block, q.device), place)
         else:
-            exact = _exact_rows(qkv, rows, args)
+            exact = _exact_rows(call, rows)
+        sigma, sigmas = float(call.options["sigmas"].max()), call.options["sample_sigmas"].tolist()
+        self._time(NO_PATCH, call, call.unpatched, rows, exact).kernels.add(HOST_KERNEL)
+        for name, settings in CANDIDATES.items():
+            # The run that a patch with this setting would make, at this step.
+            run = SamplingRun(settings, self.run.device, self.model_sampling.percent_to_sigma, branches)
+            attend = functools.partial(run.attend, ModelPass(run, run.step(sigma, sigmas), blocks), call, place)
+            measured = self._time(name, call, attend, rows, exact)
+            measured.kernels.update(kernel for kernel, _ in run.stats.calls)
+            # A dense early step is part of the setting, and no fallback.
+            reasons = ((reason or "").removeprefix(EARLY_STEP).removeprefix("; ") for _, reason in run.stats.calls)
+            measured.reasons.update(filter(None, reasons))
 
-        def run(name: str) -> Tensor:
-            measured = self.measurements[name]
-            if name in CANDIDATES:
-                request = self._request(name, qkv, args, where)
-                outcome = request.submit()
-                assert isinstance(outcome, Result | Refusal)
-                reason = outcome.run.reason if isinstance(outcome, Result) else outcome.reason
-                # A dense early step is part of the setting, and no fallback.
-                measured.reasons.update(text for text in (request.why, reason) if text and text != EARLY_STEP)
-                if isinstance(outcome, Result):
-                    measured.kernels.add(outcome.run.kernel)
-                    return outcome.out
-            measured.kernels.add(HOST_KERNEL)
-            out = unpatched()
-            return out if args.keywords["skip_output_reshape"] else out.unflatten(2, (args.heads, -1)).transpose(1, 2)
-
-        for name in (NO_PATCH, *CANDIDATES):
-            self._check_in()
-            measured = self.measurements[name]
-            # One output at a time, and only its sampled rows are kept. This first run also compiles the kernel.
-            measured.errors.append(mean_head_error(run(name)[:, :, rows].float(), exact))
-            stopwatches = [Stopwatch(q.device) for _ in range(TIMED_RUNS if q.is_cuda else 1)]
-            for stopwatch in stopwatches:
-                stopwatch.start()
-                run(name)
-                stopwatch.stop()
-            measured.seconds.append(statistics.median(stopwatch.seconds() for stopwatch in stopwatches))
+    def _time(
+        self, name: str, call: HookCall, attend: Callable[[], Tensor], rows: Tensor, exact: Tensor
+    ) -> Measurements:
+        self._check_in()
+        measured = self.measurements[name]
+        # One output at a time, and only its sampled rows are kept. This first run also compiles the kernel.
+        if call.keywords.get("skip_output_reshape"):
+            sampled = attend()[:, :, rows]
+        else:
+            sampled = attend()[:, rows].unflatten(2, (call.heads, -1)).transpose(1, 2)
+        measured.errors.append(mean_head_error(sampled.float(), exact))
+        stopwatches = [Stopwatch(rows.device) for _ in range(TIMED_RUNS if rows.is_cuda else 1)]
+        for stopwatch in stopwatches:
+            stopwatch.start()
+            attend()
+            stopwatch.stop()
+        measured.seconds.append(statistics.median(stopwatch.seconds() for stopwatch in stopwatches))
+        return measured
 
 
 def mean_head_error(out: Tensor, exact: Tensor) -> float:
@@ -170,9 +146,10 @@ def _each_head(qkv: QKV) -> Iterator[QKV]:
         yield q[:, head, None], k[:, key_head, None], v[:, key_head, None]
 
 
-def _exact_rows(qkv: QKV, rows: Tensor, args: AttentionArgs) -> Tensor:
+def _exact_rows(call: Call, rows: Tensor) -> Tensor:
     """In fp32, a head at a time."""
-    spec, whole = validate(*qkv, Options(scale=args.scale), args.mask)
+    qkv = call.q, call.k, call.v
+    spec, whole = validate(*qkv, Options(scale=call.scale), call.mask)
     parts = []
     for head, (q, k, v) in enumerate(_each_head(qkv)):
         mask = None
@@ -186,7 +163,7 @@ def _exact_rows(qkv: QKV, rows: Tensor, args: AttentionArgs) -> Tensor:
 
 def _trained_rows(qkv: QKV, rows: Tensor, branch: LinearBranch, where: SelfAttention) -> Tensor:
     """For a model trained with SLA, exact means its own formula with nothing quantised."""
-    options = Options(sparsity=SPARSITY, block_size=BLOCK_SIZE, keep=where.keep, unquantised=qkv[0].dtype)
+    options = Options(sparsity=SPARSITY, block_size=TRAINED_BLOCK_SIZE, keep=where.keep, unquantised=qkv[0].dtype)
     parts = []
     for head in _each_head(qkv):
         result = dispatch.attempt(*validate_trained(*head, branch, options))

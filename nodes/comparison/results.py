@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
+from ...runtime.report.summary import is_simulated
+from ...runtime.settings import Settings
 from ..models.linear_branches import SPARSITY
-from ..reporting.summary import is_simulated
-from ..settings import Settings
 from .profiler import CANDIDATES, NO_PATCH, Measurements
 
 FORMAT_VERSION = 1
@@ -62,8 +62,8 @@ def _as_measured(settings: Settings | None) -> dict[str, Any] | None:
         return None
     if settings.mode != "sla":
         return {"mode": settings.mode}
-    names = ("mode", "sparsity", "skipped", "regroup", "references")
-    return {name: getattr(settings, name) for name in names} | {"sparse_start": 0}
+    names = ("mode", "sparsity", "skipped", "regroup", "references", "sparse_start")
+    return {name: getattr(settings, name) for name in names}
 
 
 def _best(rows: list[dict[str, Any]], max_error: float) -> dict[str, Any]:

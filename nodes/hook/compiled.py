@@ -14,47 +14,48 @@ from torch import Tensor
 
 from ...kernels.call.spec import needs_gradients
 from ...kernels.custom_ops import NAMESPACE
-from .arguments import AttentionArgs
-from .current import Block, current
+from ...runtime.model_pass import current
+from .call import HookCall, Keywords
+from .hooked_pass import Block, HookedPass
 from .host import MODELS_CHOICE, Attention
 
-Keywords = tuple[tuple[str, Any], ...]
+Constants = tuple[tuple[str, Any], ...]
 
 PASSED_APART = ("mask", "scale", "skip_reshape", "skip_output_reshape", "transformer_options", MODELS_CHOICE)
 CONSTANT_TYPES = (bool, int, float, str, torch.dtype, type(None))
 # A CUDA graph would replay the first step's kernels. An older torch has no such tag, and is kept off by the CPU tensor.
 _TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
-_call_sites: list[tuple[Attention, Attention | None, Keywords]] = []
+_call_sites: list[tuple[Attention, Attention | None, Constants]] = []
 """What an operator's arguments cannot hold: the host's function, the model's choice and the other keywords."""
 _lock = threading.Lock()
 
 
-def can_trace(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs) -> bool:
+def can_trace(q: Tensor, k: Tensor, v: Tensor, keywords: Keywords) -> bool:
     """Otherwise the graph breaks at the call, which then runs as usual."""
     return (
-        current.position is not None
-        and q.ndim == (4 if args.keywords["skip_reshape"] else 3)
-        and not needs_gradients(q, k, v, args.mask)
-        and all(isinstance(value, CONSTANT_TYPES) for _, value in _other_keywords(args))
+        isinstance(current.model_pass, HookedPass)
+        and q.ndim == (4 if keywords.get("skip_reshape") else 3)
+        and not needs_gradients(q, k, v, keywords.get("mask"))
+        and all(isinstance(value, CONSTANT_TYPES) for _, value in _other_keywords(keywords))
     )
 
 
-def trace(func: Attention, q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs) -> Tensor:
-    assert current.position is not None
-    keywords = args.keywords
-    site = _call_site(func, keywords.get(MODELS_CHOICE), _other_keywords(args))
-    block = current.position.block.number_tensor
-    out = _attention(q, k, v, keywords["mask"], block, args.heads, args.scale, site)
-    return out.unflatten(2, (args.heads, -1)).transpose(1, 2) if keywords["skip_output_reshape"] else out
+def trace(func: Attention, q: Tensor, k: Tensor, v: Tensor, heads: int, keywords: Keywords) -> Tensor:
+    model_pass = current.model_pass
+    assert isinstance(model_pass, HookedPass)
+    site = _call_site(func, keywords.get(MODELS_CHOICE), _other_keywords(keywords))
+    block = model_pass.block.number_tensor
+    out = _attention(q, k, v, keywords.get("mask"), block, heads, keywords.get("scale"), site)
+    return out.unflatten(2, (heads, -1)).transpose(1, 2) if keywords.get("skip_output_reshape") else out
 
 
-def _other_keywords(args: AttentionArgs) -> Keywords:
-    return tuple((name, value) for name, value in args.keywords.items() if name not in PASSED_APART)
+def _other_keywords(keywords: Keywords) -> Constants:
+    return tuple((name, value) for name, value in keywords.items() if name not in PASSED_APART)
 
 
 @torch.compiler.assume_constant_result
-def _call_site(func: Attention, choice: Attention | None, keywords: Keywords) -> int:
+def _call_site(func: Attention, choice: Attention | None, keywords: Constants) -> int:
     """Runs while the graph is traced."""
     site = func, choice, keywords
     with _lock:
@@ -69,19 +70,20 @@ def _attention(
 ) -> Tensor:
     """Returns (batch, tokens, heads x head_dim), contiguous, whichever kernel ran."""
     func, choice, others = _call_sites[site]
-    position = current.position
-    assert position is not None
-    keywords: dict[str, Any] = dict(others, mask=mask, skip_reshape=q.ndim == 4, transformer_options=position.options)
+    model_pass = current.model_pass
+    assert isinstance(model_pass, HookedPass)
+    keywords: Keywords = dict(others, mask=mask, skip_reshape=q.ndim == 4, transformer_options=model_pass.options)
     if scale is not None:
         keywords["scale"] = scale
-    # The graph writes to `position` only once it has ended.
-    outer = position.block, position.catches_calls
-    position.block, position.catches_calls = Block(int(block)), False
+    # The graph writes to the pass only once it has ended.
+    outer = model_pass.block, model_pass.catches_calls
+    model_pass.block, model_pass.catches_calls = Block(int(block)), False
     try:
-        override = position.override
-        out = override.attend(func if override.earlier else choice or func, q, k, v, AttentionArgs(heads, **keywords))
+        override = model_pass.override
+        func = func if override.earlier else choice or func
+        out = override.outside_graph(HookCall, func, override.earlier, (q, k, v), heads, keywords)
     finally:
-        position.block, position.catches_calls = outer
+        model_pass.block, model_pass.catches_calls = outer
     return out.to(q.dtype).contiguous()
 
 

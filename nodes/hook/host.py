@@ -11,6 +11,8 @@ from torch import Tensor
 
 Attention = Callable[..., Tensor]
 
+SLOT = "optimized_attention_override"
+"""Of the hook, in `transformer_options`."""
 INSIDE_HOOK = "_inside_attn_wrapper"
 """The keyword that tells ComfyUI's `wrap_attn` that a call has already been through the hook."""
 PREFERRED = "preferred_attention"

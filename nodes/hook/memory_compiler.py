@@ -7,16 +7,14 @@ space follows each step's sparsity, and token orders and measurements outlive th
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-Pause = Callable[..., contextlib.AbstractContextManager[None]]
+from ..host_patches import PAUSE, PREFETCH, around_pauses
 
-MODULE, PAUSE = "comfy.model_prefetch", "pause_malloc_graph"
-_NO_PAUSE = contextlib.nullcontext()
+Pause = Callable[..., contextlib.AbstractContextManager[None]]
 
 
 class _Pauses(threading.local):
@@ -26,25 +24,15 @@ class _Pauses(threading.local):
 _models_pauses = _Pauses()
 
 
-def paused() -> contextlib.AbstractContextManager[None]:
-    """No tensor of the model's may be freed within: the record would not learn of it."""
-    pause = getattr(sys.modules.get(MODULE), PAUSE, None)
-    return _NO_PAUSE if pause is None or _models_pauses.depth else pause()
+def pause() -> Pause | None:
+    """No tensor of the model's may be freed within one: the record would not learn of it."""
+    found = getattr(sys.modules.get(PREFETCH), PAUSE, None)
+    return None if found is None or _models_pauses.depth else found
 
 
-@contextlib.contextmanager
-def respecting_pauses() -> Iterator[None]:
+def respecting_pauses() -> contextlib.AbstractContextManager[None]:
     """Pauses do not nest, so the end of ours would end one that the model has put around a whole block."""
-    module = sys.modules.get(MODULE)
-    pause = getattr(module, PAUSE, None)
-    if pause is None or (isinstance(pause, functools.partial) and pause.func is _CountedPause):
-        yield
-        return
-    setattr(module, PAUSE, functools.partial(_CountedPause, pause))
-    try:
-        yield
-    finally:
-        setattr(module, PAUSE, pause)
+    return around_pauses(_CountedPause)
 
 
 class _CountedPause:

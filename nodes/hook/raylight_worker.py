@@ -1,35 +1,49 @@
-"""Attaches the hook to the model in one of raylight's workers, which has ComfyUI's samplers but not its server."""
+"""The patch in one of raylight's workers, which has ComfyUI's samplers but not its server.
+
+raylight's cards trade tokens for heads before its hook for inner attention, so each has a whole sequence there.
+ComfyUI's own hook must stay empty: it would be given one card's share of the tokens.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from comfy.patcher_extension import WrappersMP
+from torch import Tensor
 
 from ...kernels.cards import card_of
-from ...kernels.errors import KernelError
+from ...kernels.planner.plan import Refusal
+from ...runtime.model_pass import CROSS_ATTENTION, MAYBE_CROSS_ATTENTION, Place, current
+from ...runtime.report import verdict
+from ...runtime.report.run_report import report
+from ...runtime.settings import Settings
+from .. import host_patches
 from ..models.blocks import uncompiled
-from ..models.forward_pass import ModelPass
-from ..reporting.run_report import SamplerRun, report
-from ..settings import Schedule, Settings
-from . import verdict
-from .blocks import following
-from .current import Position, current
-from .raylight_attention import IN_ORDER, InnerAttention, WorkerOverride
+from . import wrappers
+from .call import HookCall
+from .hooked_pass import NO_BLOCK, HookedPass
+from .override import Override
 
-SLOT = "raylight_inner_attention"
-KEY = "attention_patch_raylight"
 RAYLIGHTS_SLA = "raylight:minimax_h3_sla"
 """The key of the wrapper of raylight's own sparse node, which takes any hook in the slot for its own."""
-ATTENTION = "xfuser_optimized_attention"
+RING = "with ring_degree above 1 a card has only part of the keys"
+REORDERED = "raylight may mix this model's text among its video tokens, so nothing is skipped"
+NEVER_CALLED = "Never called: raylight is not splitting the sequence, or a later node replaced this patch."
+
+IN_ORDER = frozenset(
+    ("WanModel", "VaceWanModel", "CameraWanModel", "SCAILWanModel", "MiniMaxH3Model", "LTXVModel", "LTXAVModel")
+)
+"""The models that raylight splits as one sequence. Where it splits text and video apart, their shares interleave."""
+HARMLESS_OPTIONS = ("group", "softmax_scale", "deterministic", "attn_type", "attn_processor")
+PLAIN_OPTIONS = {"window_size": (-1, -1), "joint_strategy": "none"}
+"""Of xFuser's ring attention, with the values that ask for nothing. For the others that is None, 0 or False."""
 
 
-def patch_model(model: Any, enabled: bool, settings: dict[str, Any], schedule: dict[str, Any]) -> Any:
+def patch_model(model: Any, enabled: bool, settings: dict[str, Any]) -> Any:
     """Returns a clone. A worker keeps its model between prompts, so it may hold an earlier patch."""
     try:
         from raylight.distributed_modules import inner_attention  # type: ignore[import-not-found]
@@ -37,74 +51,108 @@ def patch_model(model: Any, enabled: bool, settings: dict[str, Any], schedule: d
         raise RuntimeError("This raylight has no hook for other attention kernels. Update raylight.") from error
 
     model = inner_attention.clear_inner_attention(model, InnerAttention)
-    for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL):
-        model.remove_wrappers_with_key(kind, KEY)
+    wrappers.detach(model)
     if not enabled:
         return model
-    model_sampling = model.get_model_object("model_sampling")
-    hook = InnerAttention(WorkerOverride(Settings(**settings), Schedule(**schedule), model_sampling, None))
+    hook = InnerAttention(Settings(**settings), model.get_model_object("model_sampling"), model.load_device)
     model = inner_attention.set_inner_attention(model, hook)
     model.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, RAYLIGHTS_SLA)
-    model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, functools.partial(_sample, hook.override))
-    model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, functools.partial(_apply_model, hook))
+    wrappers.attach(model, hook)
+    model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, wrappers.KEY, hook.passing_itself)
     return model
 
 
-def _sample(override: WorkerOverride, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    model = executor.class_obj.model_patcher
-    run = override.begin(model.get_model_object("model_sampling"))
-    override.is_in_order = type(uncompiled(model.model.diffusion_model)).__name__ in IN_ORDER
-    started = time.perf_counter()
-    samples = executor(*args, **kwargs)
-    run.seconds = time.perf_counter() - started
+class RaylightCall(HookCall):
+    fallback = "raylight's attention"
 
-    card, problem = card_of(model.load_device), _why_unused(run)
-    lines = report(card, None, [run])["lines"] + verdict.max_error_warnings(override)
-    # Ray shows what a worker prints in ComfyUI's console. A worker's logging is not set up.
-    print("\n  ".join([f"Attention Patch in raylight on {card.name}", *lines, *filter(None, [problem])]), flush=True)
-    if problem and override.settings.strict:
-        raise KernelError(f"Attention Patch stopped the run, because strict is on. {problem}")
-    return samples
+    def __init__(self, dense: Callable[..., Tensor], qkv: tuple[Tensor, ...], options: dict[str, Any]) -> None:
+        """The tensors are (batch, tokens, heads, head_dim)."""
+        arguments = qkv[0].shape[2], {"skip_reshape": True, "scale": options.get("softmax_scale")}
+        super().__init__(functools.partial(dense, *qkv, **options), None, [x.transpose(1, 2) for x in qkv], *arguments)
+        if isinstance(model_pass := current.model_pass, HookedPass):
+            self.options = model_pass.options
+        if why := _why_unserved(options):
+            self.refusal = Refusal(why)
+
+    def unpatched(self) -> Tensor:
+        return self.func()
+
+    def as_result(self, out: Tensor) -> Tensor:
+        return out.transpose(1, 2)
 
 
-def _why_unused(run: SamplerRun) -> str | None:
-    if not run.stats.calls:
-        return "Never called: raylight is not splitting the sequence, or a later node replaced this patch."
-    if run.coverage.wants_sparse and not any(kernel.startswith("sla on ") for kernel, _ in run.stats.calls):
-        return "No call ran as sla: " + "; ".join(dict.fromkeys(reason for _, reason in run.stats.calls if reason))
+class InnerAttention(Override):
+    slot = "raylight_inner_attention"
+    supports_ring = True
+    """Or raylight would stop the run. Those calls go back to it."""
+    repeats_passes = False
+    """The other workers would not join in."""
+    is_in_order = False
+
+    def __call__(self, func: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Tensor:
+        del options["transformer_options"]
+        # Newer raylights cut the padding off the keys, and leave it on the queries.
+        keys = k.shape[1]
+        if self.settings.mode == "sla" and 0 < q.shape[1] - keys < _cards() and not _why_unserved(options):
+            out = self.outside_graph(RaylightCall, func, (q[:, :keys], k, v), options)
+            return torch.cat([out, func(q[:, keys:], k, v, **options)], dim=1)
+        return self.outside_graph(RaylightCall, func, (q, k, v), options)
+
+    def passing_itself(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        """raylight looks for its hook in a call's `transformer_options`, which of its models only H3 passes."""
+        if self.coverage.hook is not self:
+            return executor(*args, **kwargs)
+        options = {self.slot: self}
+        with host_patches.around_raylights_attention(lambda x: functools.partial(x, transformer_options=options)):
+            return executor(*args, **kwargs)
+
+    def locate(self, model_pass: HookedPass, call: HookCall) -> Place:
+        tokens, locator = call.k.shape[2], model_pass.locator
+        if call.q.shape[2] != tokens:
+            return CROSS_ATTENTION
+        if not self.is_in_order:
+            return REORDERED
+        if model_pass.block.number != NO_BLOCK:
+            locator.entered = model_pass.block.number
+        # The sequence may be padded to a multiple of the cards, and then fits its layout only without that padding.
+        reasons = []
+        for real in range(tokens, tokens - _cards(), -1):
+            place = locator.locate(real, real, call.options, self.settings.references == "sparse")
+            if isinstance(place, str):
+                reasons.append(place)
+            elif place.call:
+                # Cross-attention gets a copy of the text from each card, which may add up to the video's length.
+                return MAYBE_CROSS_ATTENTION
+            else:
+                return place._replace(keep=(*place.keep, (real, tokens))) if real < tokens else place
+        return reasons[0]
+
+    def why_missed(self) -> str | None:
+        return None if self.run.stats.calls else NEVER_CALLED
+
+    def announce(self, guider: Any, is_latest: bool) -> None:
+        self.is_in_order = type(uncompiled(guider.model_patcher.model.diffusion_model)).__name__ in IN_ORDER
+
+    def publish(self) -> None:
+        run, card = self.run, card_of(self.run.device)
+        facts = report(card, None, [run])
+        lines = [f"Attention Patch in raylight on {card.name}", *facts["lines"], *facts["warnings"]]
+        if run.stats.calls and (reasons := verdict.why_mode_unused(run)):
+            lines.append(f"No call ran as {self.settings.mode}: {reasons}.")
+        # Ray shows what a worker prints in ComfyUI's console. A worker's logging is not set up.
+        print("\n  ".join(dict.fromkeys(lines)), flush=True)
+
+
+def _cards(group: Any = None) -> int:
+    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+
+
+def _why_unserved(options: dict[str, Any]) -> str | None:
+    if _cards(options.get("group")) > 1:
+        return RING
+    for name, value in options.items():
+        if name in HARMLESS_OPTIONS:
+            continue
+        if isinstance(value, Tensor) or (value and value != PLAIN_OPTIONS.get(name)):
+            return f"the kernels do not take raylight's {name}"
     return None
-
-
-def _apply_model(
-    hook: InnerAttention,
-    executor: Any,
-    x: Any,
-    t: Any,
-    c_concat: Any = None,
-    c_crossattn: Any = None,
-    control: Any = None,
-    transformer_options: dict[str, Any] | None = None,
-    **kwargs: Any,
-) -> Any:
-    options, model = transformer_options or {}, executor.class_obj
-    model_pass = ModelPass.of(model.diffusion_model, x, c_crossattn, kwargs, model.latent_format)
-    with (
-        current.running(Position(hook.override, options), model_pass, None, None),
-        following(model.diffusion_model, model_pass.modules),
-        _passing_hook(hook) if options.get(SLOT) is hook else contextlib.nullcontext(),
-    ):
-        return executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
-
-
-@contextlib.contextmanager
-def _passing_hook(hook: InnerAttention) -> Iterator[None]:
-    """raylight looks for its hook in a call's `transformer_options`, which of its models only H3 passes."""
-    modules = (module for name, module in list(sys.modules.items()) if name.startswith("raylight."))
-    originals = {module: vars(module)[ATTENTION] for module in modules if ATTENTION in vars(module)}
-    for module, attention in originals.items():
-        setattr(module, ATTENTION, functools.partial(attention, transformer_options={SLOT: hook}))
-    try:
-        yield
-    finally:
-        for module, attention in originals.items():
-            setattr(module, ATTENTION, attention)

@@ -13,9 +13,8 @@ ATTACHMENT = "attention_patch_trained"
 LOST = "attention_patch_lost_branches"
 """An attachment too: the warnings about branches that the model could not take."""
 HEAD_DIM = 128
-BLOCK_SIZE = (128, 64)
 SPARSITY = 0.9
-"""Checkpoints do not record these two. Every published one was trained with them."""
+"""Checkpoints do not record it. Every published one was trained with this."""
 LOWEST_SPARSITY = 0.85
 """TurboDiffusion also recommends this, as topk 0.15."""
 KINDS = ("weight", "bias")

@@ -6,8 +6,8 @@ from typing import Any
 
 from server import PromptServer
 
+from ...runtime.bounded import keep_latest
 from . import prompt_graph
-from .bounded import keep_latest
 
 OUTPUT_KEYS = {"attention_report": "report", "attention_comparison": "comparison"}
 """In the history's outputs, and in a result."""

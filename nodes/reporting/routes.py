@@ -13,8 +13,8 @@ from ...kernels.call.spec import MODES
 from ...kernels.planner.plan import Refusal, plan_typical_call
 from ...kernels.tuning.tuner import known_machine
 from .. import default_mode
+from ..hook.call import HOST_KERNEL
 from . import results, status
-from .run_report import HOST_KERNEL
 
 STATUS = "/attention_patch/status"
 RESULTS = "/attention_patch/results/{prompt_id}"

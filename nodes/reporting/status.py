@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from comfy.model_management import get_torch_device
 from server import PromptServer
 
 from ...kernels.cards import Card, card_of
-from ..settings import Schedule, Settings
+from ...runtime.bounded import keep_latest
+from ...runtime.report.run_report import all_warnings, report
+from ...runtime.run import SamplingRun
 from . import prompt_graph, results
-from .bounded import keep_latest
-from .run_report import SamplerRun, all_warnings, report
 
 EVENT = "attention_patch.ran"
 WARNINGS_EVENT = "attention_patch.warnings"
 _log = logging.getLogger("attention_patch")
+_prompts_runs: dict[tuple[str | None, str | None], dict[str | None, SamplingRun]] = {}
+"""By prompt and patch, and then by sampler."""
 
 
 def card() -> Card:
@@ -27,11 +28,6 @@ def card() -> Card:
 
 def label(found: Card) -> str:
     return f"{found.name} (family: {found.family})"
-
-
-def report_of(settings: Settings, schedule: Schedule, runs: Sequence[SamplerRun], *warnings: str) -> dict[str, Any]:
-    inputs = asdict(settings) | {"sparse_start": schedule.start, "sparse_end": schedule.end}
-    return report(card(), inputs | {"dense_blocks": schedule.dense_blocks}, runs, *warnings)
 
 
 def publish_warnings(node_id: str | None, warnings: list[str], logged: Sequence[str] = ()) -> None:
@@ -44,12 +40,13 @@ def publish_warnings(node_id: str | None, warnings: list[str], logged: Sequence[
         _send(WARNINGS_EVENT, {"node": node_id, "warnings": list(warnings)})
 
 
-def publish(node_id: str | None, settings: Settings, schedule: Schedule, runs: Sequence[SamplerRun]) -> None:
-    """`runs` are oldest first. The log and the route's `nodes` get the latest. The node shows all of its prompt's."""
-    prompt_id = runs[-1].prompt_id
-    latest = report_of(settings, schedule, runs[-1:])
+def publish(node_id: str | None, run: SamplingRun) -> None:
+    """The log and the route's `nodes` get this run. The node shows all of its prompt's."""
+    prompt_id, sampler_id = prompt_graph.running_ids()
+    runs = _prompts_runs.get((prompt_id, node_id), {}) | {sampler_id: run}
+    keep_latest(_prompts_runs, (prompt_id, node_id), runs)
+    latest, whole = (report(card(), run.settings, some) for some in ([run], list(runs.values())))
     _log.info("Attention Patch on %s", "\n  ".join([label(card()), latest["summary"], *latest["lines"]]))
-    whole = report_of(settings, schedule, [run for run in runs if run.prompt_id == prompt_id])
     publish_warnings(node_id, all_warnings(whole), logged=results.shared("warnings").get(node_id or "", ()))
     if node_id is not None:
         keep_latest(results.shared("runs"), node_id, list(map(_brief, latest["kernels"])))

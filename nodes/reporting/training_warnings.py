@@ -9,8 +9,8 @@ from typing import Any
 
 import folder_paths
 
+from ...runtime.settings import Settings
 from ..models import linear_branches, weight_files
-from ..settings import Schedule, Settings
 from . import model_files, prompt_graph
 
 SLA_IN_NAME = re.compile(r"(?<![a-z])sla(?![a-z])|turbowan", re.IGNORECASE)
@@ -23,14 +23,14 @@ HOOK_LORA = ("lora_name", "loras", "apply it with a LoRA loader instead")
 """Of each kind of node that drops a branch: its input, the file's folder and the remedy."""
 
 
-def warnings_for(settings: Settings, schedule: Schedule, attachments: dict[str, Any]) -> list[str]:
+def warnings_for(settings: Settings, attachments: dict[str, Any]) -> list[str]:
     """For the running sampler, whose model has these attachments."""
     lost = lost_branches(attachments)
     if branches := attachments.get(linear_branches.ATTACHMENT):
-        return lost + [f"{branches.file_name} was trained {how}." for how in _against_training(settings, schedule)]
+        return lost + [f"{branches.file_name} was trained {how}." for how in _against_training(settings)]
     names = dict.fromkeys(name for node in model_files.model_nodes().values() for name in model_files.names_in(node))
     unmentioned = [name for name in names if not any(name in warning for warning in lost)]
-    return lost + _by_name(settings, schedule, unmentioned)
+    return lost + _by_name(settings, unmentioned)
 
 
 def lost_branches(attachments: dict[str, Any]) -> list[str]:
@@ -56,10 +56,10 @@ def _has_branch(folder: str, file: str) -> bool:
     return any(re.search(r"[._]proj_l\.", key) for key in keys)
 
 
-def _by_name(settings: Settings, schedule: Schedule, names: list[str]) -> list[str]:
+def _by_name(settings: Settings, names: list[str]) -> list[str]:
     """Where there is no branch, the names of the model's files are the only sign of distillation."""
     wanted = {"mode sla": settings.mode == "sla", "skipped drop": settings.skipped == "drop"}
-    wanted |= {"regroup off": not settings.regroup, "sparse_start 0": schedule.start == 0}
+    wanted |= {"regroup off": not settings.regroup, "sparse_start 0": settings.sparse_start == 0}
     unmet = ", ".join(name for name, met in wanted.items() if not met)
     return [
         f"By its name, {name} was distilled on top-k attention: set {unmet}."
@@ -69,7 +69,7 @@ def _by_name(settings: Settings, schedule: Schedule, names: list[str]) -> list[s
     ]
 
 
-def _against_training(settings: Settings, schedule: Schedule) -> Iterator[str]:
+def _against_training(settings: Settings) -> Iterator[str]:
     if settings.mode != "sla":
         yield f"with SLA, but mode {settings.mode} runs it without: set mode to sla"
     elif settings.skipped != "auto":
@@ -78,5 +78,5 @@ def _against_training(settings: Settings, schedule: Schedule) -> Iterator[str]:
         lowest, highest = linear_branches.LOWEST_SPARSITY, linear_branches.SPARSITY
         if not lowest <= round(settings.sparsity, 6) <= highest:
             yield f"with SLA, which is published at sparsity {lowest} to {highest}, not {settings.sparsity:g}"
-        if schedule.dense_blocks:
+        if settings.dense_blocks:
             yield "with every block sparse, but those in dense_blocks skip nothing and run without their linear branch"

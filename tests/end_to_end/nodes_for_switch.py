@@ -1,6 +1,10 @@
 """A ComfyUI pack for the tests of the default mode."""
 
+import sys
+
 import torch
+from aiohttp import web
+from server import PromptServer
 
 import nodes
 
@@ -26,6 +30,18 @@ class SampleWithGradients(nodes.KSampler):
     def sample(self, **inputs):
         with torch.inference_mode(False):
             return super().sample(**inputs)
+
+
+@PromptServer.instance.routes.get("/tests/patched")
+async def patched(_):
+    """ComfyUI's functions and methods whose code is the pack's."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in ("comfy", "comfy_execution", "execution", "nodes", "server"):
+            for owner in (module, *(x for x in list(vars(module).values()) if isinstance(x, type))):
+                functions = {key: x for key, x in list(vars(owner).items()) if isinstance(x, type(patched))}
+                found += [key for key, x in functions.items() if "attention-patch" in x.__code__.co_filename]
+    return web.json_response(found)
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (DescribeModel, SampleWithGradients)}

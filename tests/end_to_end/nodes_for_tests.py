@@ -268,10 +268,10 @@ class Spoil:
                 undo.enter_context(block.register_forward_hook(stop))
                 if where in layers:
                     undo.enter_context(layers[where].register_forward_hook(lambda _, __, out: out * torch.inf))
-                for module in pack_modules("nodes.hook.arguments") if where == "attention" else ():
-                    merge = module.AttentionArgs.merge_heads
+                for module in pack_modules("nodes.hook.call") if where == "attention" else ():
+                    merge = module.HookCall.as_result
                     undo.enter_context(
-                        mock.patch.object(module.AttentionArgs, "merge_heads", lambda *x, f=merge: f(*x) * torch.nan)
+                        mock.patch.object(module.HookCall, "as_result", lambda *x, f=merge: f(*x) * torch.nan)
                     )
                 out = executor(noise * torch.nan if where == "model inputs" else noise, *arguments, **keywords)
             return out * torch.nan if where == "sampler" else out
@@ -297,7 +297,7 @@ class WatchOrders:
         def watch_call(spec, inputs):
             if spec.sparsity:
                 seen["given"].append(inputs.order is not None)
-                seen["bytes"].append(override.orders.bytes)
+                seen["bytes"].append(override.run.orders.bytes)
                 seen["threads"].append((threading.get_ident(), inputs.order is not None))
             return attempt(spec, inputs)
 
@@ -314,7 +314,7 @@ class WatchOrders:
                     return executor(*arguments, **keywords)
                 finally:
                     hooks = sum(len(module._forward_pre_hooks) for module in model.model.modules())
-                    seen["left"] = override.orders.bytes, hooks, "memory_required" in vars(model.model)
+                    seen["left"] = override.run.orders.bytes, hooks, "memory_required" in vars(model.model)
                     torch.save(seen, os.path.join(folder_paths.get_output_directory(), file))
 
         # First, so that it ends after the patch's own wrapper.
@@ -357,7 +357,7 @@ async def pretend_to_have_a_card(request):
 @PromptServer.instance.routes.post("/tests/timing")
 async def pretend_that_times_count(_):
     """As they do on a card. /tests/card ends the pretence."""
-    for module in pack_modules("hook.unpatched"):
+    for module in pack_modules("report.unpatched"):
         pretence.enter_context(mock.patch.object(module, "is_timed", lambda *_: True))
     return web.Response()
 

@@ -10,7 +10,7 @@ from host import BACKEND, ON_SERVER, insert, status
 from release_surface import recorded
 
 from attention_patch.kernels.call.spec import MODES
-from attention_patch.nodes import defaults
+from attention_patch.runtime.settings import Settings
 from tools.comfyui import wan
 
 pytestmark = ON_SERVER["pinned"]
@@ -75,7 +75,7 @@ def test_add_wire_set_queue_read_save_and_reload(editor, comfyui):
     editor.choose_mode(patch, "int8")
     prompt, saved = editor.prompt(), editor.do("return app.graph.serialize();")
     stored = {node["type"]: node.get("widgets_values") or [] for node in saved["nodes"]}
-    assert stored["AttentionPatch"] == ["int8", sparsity, 0.2, 1, "", "auto", True, False, 0, defaults.REFERENCES]
+    assert stored["AttentionPatch"] == ["int8", sparsity, 0.2, 1, "", "auto", True, False, 0, Settings.references]
     assert (
         stored["AttentionPatchReport"] == []
         and f"on {BACKEND}" not in json.dumps(saved)

@@ -7,7 +7,7 @@ from support import HAS_HOPPER
 
 from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.testing import fp64
-from attention_patch.nodes import defaults
+from attention_patch.runtime.settings import Settings
 from tools.comfyui import wan
 
 pytestmark = pytest.mark.xdist_group("patch")
@@ -42,8 +42,8 @@ def test_the_inputs_in_their_stored_order(comfyui):
     node = comfyui.ask("/object_info/AttentionPatch")["AttentionPatch"]
     assert node["display_name"] == "Attention Patch"
     assert node["input_order"]["required"] == ["model", "mode", "sparsity"]
-    optional = {"sparse_start": defaults.SPARSE_START, "sparse_end": 1.0, "dense_blocks": "", "skipped": "auto"}
-    optional |= {"regroup": True, "strict": False, "max_error": 0, "references": defaults.REFERENCES}
+    optional = {"sparse_start": Settings.sparse_start, "sparse_end": 1.0, "dense_blocks": "", "skipped": "auto"}
+    optional |= {"regroup": True, "strict": False, "max_error": 0, "references": Settings.references}
     assert node["input_order"]["optional"] == list(optional)
     inputs = {name: spec[1] for group in ("required", "optional") for name, spec in node["input"][group].items()}
     assert {name: inputs[name]["default"] for name in optional} == optional
@@ -53,7 +53,7 @@ def test_the_inputs_in_their_stored_order(comfyui):
         "slider",
         0,
         0.98,
-        defaults.SPARSITY,
+        Settings.sparsity,
     ]
 
 

@@ -9,8 +9,8 @@ from host import BACKEND, insert, needs, status, witness
 from support import MAX_ERROR
 
 from attention_patch.kernels.testing import fp64
-from attention_patch.nodes.models.forward_pass import CROSS_ATTENTION, NOT_MAIN, NOT_VIDEO, UNLOCATED
-from attention_patch.nodes.sampling import budget
+from attention_patch.runtime import budget
+from attention_patch.runtime.model_pass import CROSS_ATTENTION, NOT_MAIN, NOT_VIDEO, UNLOCATED
 from tools.comfyui import wan
 
 pytestmark = pytest.mark.xdist_group("tiny models")

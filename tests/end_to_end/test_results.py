@@ -6,7 +6,7 @@ import pytest
 from host import BACKEND, insert
 
 from attention_patch.cli.run.workflow import RunError
-from attention_patch.nodes.reporting.bounded import LIMIT
+from attention_patch.runtime.bounded import LIMIT
 from tools.comfyui import wan
 
 pytestmark = pytest.mark.xdist_group("results")

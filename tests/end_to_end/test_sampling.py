@@ -8,7 +8,7 @@ import torch
 from host import BACKEND, SHARED_SIZE, insert, needs, status
 
 from attention_patch.cli.run.workflow import RunError
-from attention_patch.nodes.sampling.steps import EARLY_STEP
+from attention_patch.runtime.schedule import EARLY_STEP
 from tools.comfyui import wan
 
 pytestmark = pytest.mark.xdist_group("sampling")

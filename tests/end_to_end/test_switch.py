@@ -8,7 +8,7 @@ from host import BACKEND, SHARED_SIZE, insert, serve, status, store, store_setti
 
 from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.testing import fp64
-from attention_patch.nodes import defaults
+from attention_patch.runtime.settings import Settings
 from tools.comfyui import wan
 
 pytestmark = pytest.mark.xdist_group("switch")
@@ -54,6 +54,48 @@ def test_it_is_off_until_it_is_set(comfyui, plain):
     assert "Attention Patch" not in sample(comfyui, wan.workflow(VIDEO))[1]
 
 
+def test_comfyuis_sampler_and_cache_stay_its_own(comfyui, switch):
+    for_branches = {"load_lora", "add_patches", "get_key_patches", "state_dict_for_saving", "save_checkpoint"}
+    for mode in ("sla", "off"):
+        switch(mode)
+        nodes = wan.workflow(VIDEO)
+        entry = comfyui.wait(comfyui.queue(nodes))
+        assert (entry["prompt"][2].keys() == nodes.keys()) == (mode == "off")
+        assert {"load_lora"} <= set(comfyui.ask("/tests/patched")) <= for_branches
+
+
+def test_a_prompt_from_the_history_runs_again_as_it_did(comfyui, switch):
+    switch("int8")
+    entry = comfyui.wait(comfyui.queue(wan.workflow(VIDEO)))
+    stored = entry["prompt"][2]
+    stored["timer"]["inputs"]["run"] += " again"
+    switch("sla")
+    assert torch.equal(sample(comfyui, stored)[0], wan.saved_latent(comfyui, entry["outputs"]))
+
+
+def test_a_guider_and_a_model_in_a_subgraph_are_patched(comfyui, switch):
+    switch("int8")
+    nodes = wan.workflow(VIDEO)
+    nodes["4:1"] = nodes.pop("timer")
+    model, schedule = {"model": ["4:1", 0]}, {"scheduler": "simple", "steps": VIDEO.steps, "denoise": 1}
+    parts = {
+        "guider": ("BasicGuider", model | {"conditioning": [wan.POSITIVE, 0]}),
+        "sigmas": ("BasicScheduler", model | schedule),
+        "noise": ("RandomNoise", {"noise_seed": 0}),
+        "sampler": ("KSamplerSelect", {"sampler_name": "euler"}),
+    }
+    nodes |= {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in parts.items()}
+    links = {name: [name, 0] for name in parts} | {"latent_image": [wan.LATENT, 0]}
+    nodes[wan.SAMPLER] = {"class_type": "SamplerCustomAdvanced", "inputs": links}
+    assert f"int8 on {BACKEND} x {CALLS}" in sample(comfyui, nodes)[1]
+
+
+def test_a_malformed_prompt_gets_comfyuis_own_error(comfyui, switch):
+    switch("sla")
+    with pytest.raises(RunError, match="class_type"):
+        comfyui.queue(wan.workflow(VIDEO) | {"broken": {"inputs": {}}})
+
+
 def test_the_setting_runs_the_mode_and_says_so(comfyui, switch, plain):
     switch("int8")
     latent, log = sample(comfyui, wan.workflow(VIDEO))
@@ -70,7 +112,7 @@ def test_sla_is_a_newly_added_node(comfyui, switch):
     assert torch.equal(sample(comfyui, wan.workflow(VIDEO))[0], with_node.latent)
     assert status(comfyui, "nodes", "default") == with_node.ran and f"sla on {BACKEND}" in with_node.kernels
     settings = [status(comfyui, "reports", node)["report"]["settings"] for node in ("default", wan.PATCH)]
-    assert settings[0] == settings[1] and settings[0]["references"] == defaults.REFERENCES
+    assert settings[0] == settings[1] and settings[0]["references"] == Settings.references
 
 
 def test_a_change_samples_again_and_loads_nothing_again(comfyui, switch, plain):
@@ -198,4 +240,5 @@ def test_the_variable_wins_over_the_setting(tmp_path):
     with serve(tmp_path, SHARED_SIZE, environment={VARIABLE: "Sage2 "}) as comfyui:
         assert f"the default mode is sage2, from {VARIABLE}" in comfyui.log.read_text(errors="replace")
         assert f"sage2 on {BACKEND} x {CALLS}" in sample(comfyui, wan.workflow(VIDEO))[1]
+        assert comfyui.ask("/tests/patched") == ["load_lora"]
         assert default(comfyui) == {"mode": "sage2", "source": VARIABLE, "error": None}

@@ -2,20 +2,22 @@
 
 import contextlib
 import functools
+import operator
 from types import SimpleNamespace
 
 import torch
 
-from attention_patch.nodes.hook import stray_calls
-from attention_patch.nodes.hook.blocks import following
-from attention_patch.nodes.hook.current import SLOT, Position, current
+from attention_patch.nodes import host_patches
+from attention_patch.nodes.hook.hooked_pass import HookedPass, catching_stray_calls
+from attention_patch.nodes.hook.host import SLOT
 from attention_patch.nodes.hook.override import Override
-from attention_patch.nodes.models.forward_pass import ModelPass
 from attention_patch.nodes.models.layouts import Layout
-from attention_patch.nodes.settings import Schedule, Settings
+from attention_patch.nodes.models.locator import Locator
+from attention_patch.runtime.settings import Settings
 
 HEADS, TOKENS = 2, 640
-LINEAR_SIGMAS = SimpleNamespace(percent_to_sigma=lambda percent: 1 - percent)
+LINEAR_SIGMAS = SimpleNamespace(percent_to_sigma=functools.partial(operator.sub, 1))
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 class Container:
@@ -90,7 +92,7 @@ class Model(torch.nn.Module):
 
 
 def patch(mode="sla", earlier=None, dense_blocks=()):
-    return Override(Settings(mode, 0.75, "auto", True, False), Schedule(0.2, 1, dense_blocks), LINEAR_SIGMAS, earlier)
+    return Override(Settings(mode, 0.75, sparse_start=0.2, dense_blocks=dense_blocks), LINEAR_SIGMAS, DEVICE, earlier)
 
 
 def tokens():
@@ -101,10 +103,7 @@ def tokens():
 def patched_pass(model, override, sigma=0.5, orders=None):
     """Yields the `transformer_options`."""
     options = {SLOT: override, "sigmas": torch.tensor([sigma])}
-    model_pass = ModelPass(Layout(TOKENS), len(model.blocks))
-    with (
-        stray_calls.catching(),
-        current.running(Position(override, options), model_pass, None, orders),
-        following(model, model.blocks),
-    ):
+    model_pass = HookedPass(override, override.step(options), options, Locator(Layout(TOKENS), len(model.blocks)))
+    model_pass.orders = orders
+    with host_patches.around_attention(catching_stray_calls), model_pass.following(model, model.blocks):
         yield options

@@ -12,7 +12,9 @@ from attention_patch.kernels.cards import PV, Card
 from attention_patch.kernels.planner.machine import Machine
 from attention_patch.kernels.planner.plan import TYPICAL_SHAPE, Refusal
 from attention_patch.kernels.planner.timings import Timings
-from attention_patch.nodes.hook import request
+from attention_patch.runtime import request, run
+from attention_patch.runtime.report import verdict
+from attention_patch.runtime.settings import Settings
 
 RADEON = Card("Radeon", None, 48, "gfx1100")
 
@@ -56,7 +58,8 @@ def submit(monkeypatch):
         monkeypatch.setattr(dispatch, "attempt", launch)
         dispatch.forget_kernels()
         x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
-        return request.Request((x, x, x), None, Options(mode), None).submit()
+        call = SimpleNamespace(q=x, k=x, v=x, mask=None)
+        return request.Request(Options(mode), None, None, call).submit(call)
 
     return submit
 
@@ -76,7 +79,7 @@ def test_sla_can_win_where_the_dense_kernel_loses(submit):
 @pytest.mark.parametrize(
     ("mode", "options", "words"),
     [
-        ("dense", {}, "left to ComfyUI"),
+        ("dense", {}, "left to the host"),
         ("auto", {"shape": (1, 2, 77, 64)}, "as fast"),
         ("auto", {"triton": None}, "Triton cannot be imported"),
         ("auto", {"card": Card("Older Radeon", None, 40, "gfx1030")}, "not Older Radeon (gfx1030)"),
@@ -94,3 +97,11 @@ def test_exact_attention_stays_ours_on_an_nvidia_card(submit):
 
 def test_the_training_kernels_are_not_used():
     assert "NVIDIA" in TritonTrainingBackend().unavailable(Machine(RADEON, None, "3.6.0"), None)
+
+
+@pytest.mark.parametrize(("card", "has_units"), [(RADEON, False), (Card("GeForce", 89, 128), True)])
+def test_a_run_keeps_token_orders_and_bounds_its_error_only_on_kernels_that_can(monkeypatch, card, has_units):
+    monkeypatch.setattr(run, "machine_of", lambda _: Machine(card, (12, 8), "3.6.0"))
+    made = run.SamplingRun(Settings("sla", max_error=0.1), torch.device("meta"), float)
+    assert made.gathers_units == has_units
+    assert ["needs the CUDA kernels" in text for text in verdict.max_error_warnings(made)] == [True] * (not has_units)

@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from attention_patch.kernels.cards import Card
-from attention_patch.nodes.reporting import call_stats, stopwatch
-from attention_patch.nodes.reporting.call_stats import CallStats
-from attention_patch.nodes.reporting.run_report import SamplerRun, report
+from attention_patch.runtime.report import call_stats, stopwatch
+from attention_patch.runtime.report.call_stats import CallStats
+from attention_patch.runtime.report.run_report import report
+from attention_patch.runtime.run import SamplingRun
+from attention_patch.runtime.settings import Settings
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
-ROW, FALLBACK = ("a kernel", None), ("the host", "out of memory")
+ROW, FALLBACK = ("sage2 on mma", None), ("the host", "out of memory")
 
 
 @pytest.fixture
@@ -158,11 +160,12 @@ def test_a_report_weighs_each_sampler_by_its_time(stats, call, clock, unpatched)
     for seconds in (50, 1, 1, 1):
         call(seconds)
     stats.compare("self", unpatched(5))
-    other = SamplerRun()
+    first, other = (SamplingRun(Settings(), CPU, float) for _ in range(2))
+    first.stats = stats
     for _ in range(2):
         ticket = other.stats.start("self", CPU)
         clock.now += 2
         other.stats.count(ticket, ROW)
-    facts = report(Card("a card"), None, [SamplerRun(stats=stats), other])
+    facts = report(Card("a card"), None, [first, other])
     assert (facts["speed_up"], facts["unpatched_seconds"]) == (3, 24)
     assert facts["summary"].startswith("Attention ran 3.0 times as fast as ComfyUI's own")

@@ -8,8 +8,8 @@ from support import MAX_ERROR
 
 from attention_patch.kernels.cards import Card
 from attention_patch.kernels.testing import fp64
-from attention_patch.nodes.hook.current import SLOT
-from attention_patch.nodes.hook.override import DENSE_BLOCK
+from attention_patch.nodes.hook.host import SLOT
+from attention_patch.runtime.schedule import DENSE_BLOCK
 
 graphs = []
 
@@ -36,7 +36,7 @@ def test_a_call_that_is_declined_in_a_graph_keeps_the_choice_and_is_counted(choi
     with patched_pass(model, override) as options:
         out = fast(x, options)
     assert torch.equal(out, model(x, {}))
-    assert override.stats.calls == {("ComfyUI's attention", Card("CPU").why_no_kernels): 2}
+    assert override.run.stats.calls == {("ComfyUI's attention", Card("CPU").why_no_kernels): 2}
 
 
 @pytest.mark.usefixtures("on_reference")
@@ -51,7 +51,7 @@ def test_ten_blocks_share_one_graph_at_every_step(block):
         for sigma in (0.9, 0.3):
             with patched_pass(one, override, sigma) as options:
                 results.append(one(x, options))
-        assert override.stats.calls["sla on reference", None] == 2 and override.stats.calls.total() == 20
+        assert override.run.stats.calls["sla on reference", None] == 2 and override.run.stats.calls.total() == 20
     assert all(map(torch.equal, results[:2], results[2:])) and len(graphs) == 1
 
 
@@ -65,7 +65,7 @@ def test_patched_and_plain_passes_keep_their_own_graphs_with_no_guard_on_the_opt
     before = fast(x, {})
     with patched_pass(model, override) as options:
         assert not torch.equal(fast(x, options), before)
-    assert torch.equal(fast(x, {}), before) and override.stats.calls == {("sla on reference", None): 2}
+    assert torch.equal(fast(x, {}), before) and override.run.stats.calls == {("sla on reference", None): 2}
 
 
 @pytest.mark.usefixtures("on_reference")
@@ -83,7 +83,7 @@ def test_layouts_masks_and_scale_in_a_graph_for_any_length(skip_reshape):
         with patched_pass(Model(0), override := patch("sage2")) as options:
             out = fast(q, k.clone(), v.clone(), mask, options)
         assert fp64.error(out, fp64.attention(q, k[:, :, :170], v[:, :, :170], scale=0.07)) <= MAX_ERROR
-        assert override.stats.calls == {("sage2 on reference", None): 1}
+        assert override.run.stats.calls == {("sage2 on reference", None): 1}
     assert len(graphs) == 1
 
 
@@ -93,4 +93,4 @@ def test_outside_a_sampler_the_graph_breaks_and_the_call_runs_as_usual(container
     model, x, override = Model(2, containers=containers), tokens(), patch(dense_blocks=((0, 0),))
     options = {SLOT: override, "grid_sizes": (10, 8, 8)}
     assert torch.equal(torch.compile(model, backend="eager")(x, options), model(x, options))
-    assert override.stats.calls == {("sage2 on reference", DENSE_BLOCK): 2, ("sla on reference", None): 2}
+    assert override.run.stats.calls == {("sage2 on reference", DENSE_BLOCK): 2, ("sla on reference", None): 2}

@@ -4,20 +4,21 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from newest_host import DEVICE, LINEAR_SIGMAS
 from support import normal
 
-from attention_patch.nodes.hook.arguments import AttentionArgs
-from attention_patch.nodes.hook.request import FULL_PRECISION, QUERY_MASK, WIDE_HEADS, request_for
-from attention_patch.nodes.models.forward_pass import (
+from attention_patch.nodes.hook.hooked_pass import HookedPass
+from attention_patch.nodes.hook.override import Override
+from attention_patch.nodes.models.locator import Locator
+from attention_patch.runtime.model_pass import (
     CROSS_ATTENTION,
     MAYBE_CROSS_ATTENTION,
     NOT_MAIN,
     NOT_VIDEO,
     UNLOCATED,
-    ModelPass,
-    SelfAttention,
 )
-from attention_patch.nodes.settings import Settings
+from attention_patch.runtime.request import FULL_PRECISION, QUERY_MASK, WIDE_HEADS, Call, request_for
+from attention_patch.runtime.settings import Settings
 
 PICTURES = SimpleNamespace(latent_rgb_factors=[[0, 0, 0]], latent_dimensions=2)
 AUDIO = SimpleNamespace(latent_rgb_factors=None, latent_dimensions=2)
@@ -31,7 +32,7 @@ def model_pass(name, latent, text=77, conditions=None, latent_format=PICTURES, *
     model = type(name, (torch.nn.Module,), {})()
     for key, value in ({"layers": torch.nn.ModuleList([torch.nn.Identity()])} | attributes).items():
         setattr(model, key, value)
-    return ModelPass.of(model, empty(16, *latent), empty(text, 8), conditions or {}, latent_format)
+    return Locator.of(model, empty(16, *latent), empty(text, 8), conditions or {}, latent_format)
 
 
 def kept(found, queries, keys, routes_references=False):
@@ -108,7 +109,7 @@ def test_audio_as_long_as_a_guided_video_is_not_taken_for_it():
 )
 def test_the_general_rule(changes, tokens, outcome):
     found = model_pass("NextYearsModel", (40, 40), **{"patch_size": 2} | changes)
-    found.enter(0)
+    found.entered = 0
     assert kept(found, tokens, tokens) == outcome
 
 
@@ -116,7 +117,7 @@ def test_the_general_rule_takes_only_a_blocks_first_call_of_a_length():
     """A model may pad its text to the picture's length, for a refiner and for cross-attention."""
     found = model_pass("NextYearsModel", (40, 40), patch_size=2)
     assert kept(found, 400, 400) == UNLOCATED
-    found.enter(0)
+    found.entered = 0
     assert [kept(found, 400, 400) for _ in range(2)] == [(), MAYBE_CROSS_ATTENTION]
 
 
@@ -129,11 +130,12 @@ def test_the_general_rule_takes_only_a_blocks_first_call_of_a_length():
         ("AceStepConditionGenerationModel", {}, FULL_PRECISION),
     ],
 )
-def test_only_ltxs_masked_calls_do_without_the_full_precision_that_they_ask_for(name, changes, why):
-    args = AttentionArgs(1, **{"mask": torch.zeros(1, 1, 1, 8), "low_precision_attention": False} | changes)
-    settings, found = Settings("sage2", 0.8, "auto", True, False), model_pass(name, (2, 2, 2))
-    request = request_for(normal(1, 1, 8, 8, 64), args, settings, None, None, model_pass=found)
-    assert (request.options.mode, request.why) == ("dense" if why else "sage2", why)
+def test_only_ltxs_masked_calls_do_without_the_full_precision_that_they_ask_for(on_reference, name, changes, why):
+    keywords = {"mask": torch.zeros(1, 1, 1, 8), "low_precision_attention": False, "skip_reshape": True} | changes
+    override = Override(Settings("sage2"), LINEAR_SIGMAS, DEVICE)
+    with HookedPass(override, override.run.step(), {}, model_pass(name, (2, 2, 2))).following(torch.nn.Module(), []):
+        override(None, *normal(1, 1, 8, 8, 64), 1, **keywords)
+    assert override.run.stats.calls == {(f"{'dense' if why else 'sage2'} on reference", why): 1}
 
 
 @pytest.mark.parametrize(
@@ -146,6 +148,8 @@ def test_only_ltxs_masked_calls_do_without_the_full_precision_that_they_ask_for(
     ],
 )
 def test_a_call_that_no_sparse_kernel_takes_skips_nothing_and_says_why(mask, head_dim, why):
-    settings = Settings("sla", 0.8, "auto", True, True)
-    request = request_for(normal(1, 1, 8, 8, head_dim), AttentionArgs(1, mask), settings, SelfAttention(0, 1, ()), None)
+    q, k, _ = normal(1, 1, 8, 8, head_dim)
+    call = Call()
+    call.q, call.k, call.mask = q, k, mask
+    request = request_for(call, Settings("sla", strict=True), None, 0.8, (), None)
     assert (request.options.sparsity, request.why) == (0 if why else 0.8, why)

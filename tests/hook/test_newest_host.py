@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from attention_patch.kernels import selftest
 from attention_patch.nodes.hook import memory_compiler
-from attention_patch.nodes.hook.current import SLOT
-from attention_patch.nodes.sampling.token_orders import TokenOrders
+from attention_patch.nodes.hook.host import SLOT
+from attention_patch.runtime.token_orders import TokenOrders
 
 
 @pytest.mark.parametrize("containers", [False, True])
@@ -21,7 +21,7 @@ from attention_patch.nodes.sampling.token_orders import TokenOrders
 def test_a_declined_call_keeps_the_layers_choice(choice, containers):
     model, x, override = Model(1, choice=choice, containers=containers), tokens(), patch()
     assert torch.equal(model(x, {SLOT: override}), model(x, {}))
-    assert [kernel for kernel, _ in override.stats.calls] == ["ComfyUI's attention"]
+    assert [kernel for kernel, _ in override.run.stats.calls] == ["ComfyUI's attention"]
 
 
 def test_declined_containers_reach_the_host_unopened():
@@ -70,7 +70,7 @@ class AllocationRecord(TorchDispatchMode):
 @pytest.fixture
 def record(monkeypatch):
     record = AllocationRecord()
-    monkeypatch.setitem(sys.modules, memory_compiler.MODULE, SimpleNamespace(pause_malloc_graph=record.pause))
+    monkeypatch.setitem(sys.modules, memory_compiler.PREFETCH, SimpleNamespace(pause_malloc_graph=record.pause))
     return record
 
 
@@ -81,18 +81,18 @@ def test_the_memory_compiler_sees_only_the_models_own_tensors(record, monkeypatc
     monkeypatch.setattr(selftest, "passed", type(selftest.passed)(set))
     model, x, override, kept = Model(2, containers=containers), tokens(), patch(), TokenOrders(10**6, cfg_passes=2)
     for sigma in (0.9, 0.3):
-        orders = kept.begin_pass(x.device, override.steps.at(sigma, ()), {})
+        orders = kept.begin_pass(override.run.step(sigma), x.device)
         with patched_pass(model, override, sigma, orders) as options, record:
             model(x, options)
         orders.commit()
-    assert selftest.passed and kept.bytes and override.stats.sparse_work["sla on reference", None].errors()
+    assert selftest.passed and kept.bytes and override.run.stats.sparse_work["sla on reference", None].errors()
     # Each block makes q, k, v and its sum.
     assert record.sizes == [x.nbytes] * 4 * 2 * 2 and not record.missed_frees
 
 
 @pytest.mark.usefixtures("on_reference")
 def test_a_pause_of_the_models_outlasts_a_call(record):
-    host, x = sys.modules[memory_compiler.MODULE], tokens()
+    host, x = sys.modules[memory_compiler.PREFETCH], tokens()
     with memory_compiler.respecting_pauses(), host.pause_malloc_graph(), record:
         Model(2)(x, {SLOT: patch("sage2")})
     assert record.sizes == [] and host.pause_malloc_graph == record.pause

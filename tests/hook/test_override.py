@@ -1,16 +1,14 @@
 """The calling contract of ComfyUI's attention hook."""
 
 import copy
-import operator
 import pickle
 import weakref
-from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from newest_host import Container
+from newest_host import DEVICE, LINEAR_SIGMAS, Container
 from support import MAX_ERROR, Kernel, normal
 
 from attention_patch import KernelError, attention
@@ -21,15 +19,13 @@ from attention_patch.kernels.testing import fp64
 from attention_patch.nodes.hook import host as host_module
 from attention_patch.nodes.hook.override import Override
 from attention_patch.nodes.models.linear_branches import LinearBranches
-from attention_patch.nodes.reporting import call_stats
-from attention_patch.nodes.settings import Schedule, Settings, parse_blocks
-
-LINEAR_SIGMAS = SimpleNamespace(percent_to_sigma=partial(operator.sub, 1))
+from attention_patch.runtime.report import call_stats
+from attention_patch.runtime.settings import Settings, parse_blocks
 
 
 def hook(mode="sage2", strict=False, earlier=None, dense_blocks=""):
-    schedule = Schedule(0.2, 0.8, parse_blocks(dense_blocks))
-    return Override(Settings(mode, 0.75, "drop", False, strict), schedule, LINEAR_SIGMAS, earlier)
+    settings = Settings(mode, 0.75, "drop", False, strict, 0, "exact", 0.2, 0.8, parse_blocks(dense_blocks))
+    return Override(settings, LINEAR_SIGMAS, DEVICE, earlier)
 
 
 def flat(x):
@@ -41,7 +37,7 @@ def never_called(*_, **__):
 
 
 def only_entry(override):
-    ((entry, calls),) = override.stats.calls.items()
+    ((entry, calls),) = override.run.stats.calls.items()
     assert calls == 1
     return entry
 
@@ -112,7 +108,7 @@ def test_another_nodes_hook_gets_the_declined_calls_even_through_two_patches():
     other = mock.Mock()
     first = hook(earlier=other)
     assert hook(earlier=first)(never_called, *map(flat, normal(1, 2, 30, 40, 64)), 2) is other.return_value
-    assert other.call_args.args[0] is never_called and not first.stats.calls
+    assert other.call_args.args[0] is never_called and not first.run.stats.calls
 
 
 def test_a_deep_copy_of_the_options_holds_the_same_hook():
@@ -202,7 +198,7 @@ def test_the_hook_holds_neither_k_nor_v_when_the_output_is_made(on_reference, mo
     def prepare(spec, inputs):
         result = dispatch.attempt(spec, inputs)
 
-        def attend(_):
+        def attend(*_):
             assert [storage() for storage in storages] == [None, None]
             return result
 
@@ -225,8 +221,8 @@ def test_containers_fall_back_from_a_kernel_that_prepares_nothing(on_reference, 
 
 def test_a_trained_branch_holds_at_full_precision(on_reference):
     inputs, weights, biases = normal(1, 2, 640, 640, 64), torch.randn(2, 64, 64) / 4, torch.randn(2, 64)
-    override = Override(Settings("sla", 0.75, "auto", True, True), Schedule(0, 1, ()), LINEAR_SIGMAS, None)
-    override.begin(LINEAR_SIGMAS, LinearBranches("a file", weights, biases))
+    override = Override(Settings("sla", 0.75, strict=True), LINEAR_SIGMAS, DEVICE)
+    override.begin(LINEAR_SIGMAS, DEVICE, LinearBranches("a file", weights, biases))
     options = {"grid_sizes": (10, 8, 8), "block_index": 1}
     out = override(never_called, *map(flat, inputs), 2, attn_precision=torch.float32, transformer_options=options)
     assert fp64.error(out, flat(fp64.sparse_linear_attention(*inputs, weights[1], biases[1], 0.25, (128, 64)))) < 0.005
@@ -272,5 +268,5 @@ def test_counting_and_timing_never_wait_for_the_device(monkeypatch):
     for _ in range(20):
         override(never_called, *inputs, 2, **options)
     assert not busy.query()
-    ((row, calls),) = override.stats.calls.items()
-    assert calls == 21 and override.stats.seconds(row) > 0
+    ((row, calls),) = override.run.stats.calls.items()
+    assert calls == 21 and override.run.stats.seconds(row) > 0

@@ -1,6 +1,6 @@
 import pytest
 
-from attention_patch.nodes.settings import Schedule, parse_blocks
+from attention_patch.runtime.settings import Settings, parse_blocks
 
 
 @pytest.mark.parametrize(
@@ -20,8 +20,8 @@ from attention_patch.nodes.settings import Schedule, parse_blocks
     ],
 )
 def test_dense_blocks_as_people_type_them(text, blocks):
-    schedule = Schedule(0, 1, parse_blocks(text))
-    assert [block for block in range(40) if schedule.keeps_dense(block, 40)] == blocks
+    settings = Settings.read(dense_blocks=text)
+    assert [block for block in range(40) if settings.keeps_dense(block, 40)] == blocks
 
 
 @pytest.mark.parametrize(("text", "word"), [("0,first", "first"), ("1.5", "1.5"), ("3-", "3-"), ("5-2", "5-2")])
@@ -33,4 +33,4 @@ def test_what_cannot_be_read_is_named(text, word):
 @pytest.mark.parametrize(("start", "end"), [(0.8, 0.2), (float("nan"), 1), (0, 2)])
 def test_start_and_end_out_of_order(start, end):
     with pytest.raises(ValueError, match="sparse_start"):
-        Schedule(start, end, ())
+        Settings.read(sparse_start=start, sparse_end=end)

@@ -2,14 +2,13 @@
 
 import itertools
 from statistics import fmean
-from types import SimpleNamespace
 
 import pytest
 
 from attention_patch.kernels.call.units import MAX_SPARSE_SHARE
-from attention_patch.nodes.sampling import budget
-from attention_patch.nodes.sampling.steps import EARLY_STEP, OUTSIDE_SCHEDULE, Steps
-from attention_patch.nodes.settings import Schedule
+from attention_patch.runtime import budget
+from attention_patch.runtime.schedule import EARLY_STEP, OUTSIDE_SCHEDULE, Schedule
+from attention_patch.runtime.settings import Settings
 
 
 def shifted(percent, shift=8):
@@ -22,7 +21,7 @@ def simple(steps):
 
 
 def run(sigmas, sparsity=0.8, start=0, end=1, falls=True, at=None):
-    steps = Steps(Schedule(start, end, ()), SimpleNamespace(percent_to_sigma=shifted), sparsity, falls)
+    steps = Schedule(Settings("sla", sparsity, sparse_start=start, sparse_end=end), shifted, falls)
     return [steps.at(sigma, sigmas) for sigma in at or sigmas[:-1]]
 
 
@@ -78,10 +77,6 @@ def test_an_evaluation_within_a_step_has_the_steps_share():
 @pytest.mark.parametrize("sigmas", [[], [0.5], [0.5, 0.5], [0.1, 0.5, 0.9], [30.0, 20.0, 0.5, 0.0]])
 def test_odd_schedules_still_get_a_share(sigmas):
     assert all(0.05 < share < 0.5 for share in shares(run(sigmas, at=[0.5, 1.0])))
-
-
-def test_many_steps_make_few_specs():
-    assert len(set(shares(run(simple(200))))) <= 3 * budget.LEVELS_PER_OCTAVE + 1
 
 
 def test_other_formulas_stay_flat():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from attention_patch.nodes.reporting.summary import summary
+from attention_patch.runtime.report.summary import summary
 
 FACTS = {"not_finite": None, "kernels": [{}], "speed_up": 2.0, "measured_error": None, "sparsity_reached": None}
 
@@ -25,4 +25,4 @@ FACTS = {"not_finite": None, "kernels": [{}], "speed_up": 2.0, "measured_error":
     ],
 )
 def test_it_claims_only_what_was_measured(facts, kernels, words):
-    assert words in summary(FACTS | facts, kernels)
+    assert words in summary(FACTS | facts, kernels, "ComfyUI")

@@ -1,14 +1,12 @@
 """Which calls get an earlier call's token order, and what that holds. The tensors have no memory."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
-from attention_patch.nodes.models.forward_pass import SelfAttention
-from attention_patch.nodes.sampling import token_orders
-from attention_patch.nodes.sampling.steps import Step
-from attention_patch.nodes.sampling.token_orders import MAX_BYTES, TokenOrders
+from attention_patch.runtime import token_orders
+from attention_patch.runtime.model_pass import SelfAttention
+from attention_patch.runtime.schedule import Step
+from attention_patch.runtime.token_orders import MAX_BYTES, TokenOrders
 
 CARD, SECOND_CARD = torch.device("cuda", 0), torch.device("cuda", 1)
 SHORT, LONG, HEADS = 32_760, 75_600, 40
@@ -23,12 +21,12 @@ def steps(count):
     return [Step(0.8, None, n, n / count, (n + 1) / count if n + 1 < count else None) for n in range(count)]
 
 
-def one_pass(orders, step, tokens=SHORT, blocks=1, batch=1, device=CARD, keep=(), commit=True, **options):
+def one_pass(orders, step, tokens=SHORT, blocks=1, batch=1, device=CARD, keep=(), commit=True, window=()):
     """How many of its calls were given an order."""
-    own, given = orders.begin_pass(device, step, {"cond_or_uncond": [0] * batch, **options}), 0
+    own, given = orders.begin_pass(step, device, window, batch), 0
     k = torch.empty(batch, HEADS, tokens, 128, device="meta")
     for block in range(blocks):
-        key, order = own.find(SelfAttention(block, blocks, keep), k)
+        key, order = own.find(SelfAttention(block, keep), k)
         assert order is None or order.shape == k.shape[:3]
         given += order is not None
         if key:
@@ -75,7 +73,7 @@ def test_passes_that_turn_out_to_share_nothing_stop_keeping():
 
 def test_cards_and_context_windows_keep_apart():
     orders, (first, second, *_) = TokenOrders(MAX_BYTES), steps(20)
-    places = [{}, {"device": SECOND_CARD}, *({"context_window": SimpleNamespace(index_list=[n])} for n in (0, 1))]
+    places = [{}, {"device": SECOND_CARD}, *({"window": n} for n in (0, 1))]
     assert [one_pass(orders, first, **place) for place in places] == [0] * 4
     assert [one_pass(orders, second, **place) for place in places] == [1] * 4
 
@@ -83,7 +81,7 @@ def test_cards_and_context_windows_keep_apart():
 def test_the_orders_of_a_window_that_moved_on_are_dropped():
     orders = TokenOrders(MAX_BYTES)
     for step in steps(40)[:4]:
-        assert one_pass(orders, step, context_window=SimpleNamespace(index_list=[step.number])) == 0
+        assert one_pass(orders, step, window=step.number) == 0
     assert orders.bytes <= 2 * HEADS * SHORT * 4
 
 

@@ -9,9 +9,9 @@ from support import Kernel
 
 from attention_patch import attention, last_run
 from attention_patch.kernels.cards import PV
-from attention_patch.nodes.hook import unpatched
 from attention_patch.nodes.hook.override import Override
-from attention_patch.nodes.settings import Schedule, Settings
+from attention_patch.runtime.report import unpatched
+from attention_patch.runtime.settings import Settings
 
 SIGMAS = SimpleNamespace(percent_to_sigma=lambda share: 1 - share)
 
@@ -31,10 +31,10 @@ def inputs(kernel, monkeypatch):
 
 
 def sample(host, inputs, measures=True, **keywords):
-    override = Override(Settings("sage2", 0.8, "auto", True, False), Schedule(0, 1, ()), SIGMAS, None)
+    override = Override(Settings("sage2"), SIGMAS, inputs[0].device)
     override.run.measures_speed_up = measures
     outs = [override(host, *inputs, 2, skip_reshape=True, **keywords) for _ in range(4)]
-    return outs, override.stats
+    return outs, override.run.stats
 
 
 def test_the_host_gets_the_real_call_and_changes_nothing(kernel, inputs):

@@ -18,7 +18,7 @@ from torch.nn import functional
 import attention_patch
 from attention_patch import KernelError, apply
 from attention_patch.kernels.testing import fp64
-from attention_patch.nodes.models.forward_pass import UNLOCATED
+from attention_patch.runtime.model_pass import UNLOCATED
 from tools.checkout import ROOT
 
 TOP_K = {"mode": "sla", "skipped": "drop", "regroup": False}

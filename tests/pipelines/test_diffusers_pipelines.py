@@ -10,14 +10,15 @@ from tiny_diffusers import PIPELINES, VIDEO, diffusers, generate, wan, wan_pipel
 
 from attention_patch import apply
 from attention_patch.kernels.testing import fp64
-from attention_patch.nodes.settings import Schedule, Settings
-from attention_patch.pipelines.timesteps import Timesteps
+from attention_patch.pipelines.timesteps import as_sigmas, share_left
+from attention_patch.runtime.schedule import Schedule
+from attention_patch.runtime.settings import Settings
 
 TOP_K = {"skipped": "drop", "regroup": False}
 
 
 def sparsities(calls):
-    return [call.spec.sparsity for call in calls if call.inputs.k.shape[2] >= VIDEO]
+    return [1 - (call.inputs.share or 1 - call.spec.sparsity) for call in calls if call.inputs.k.shape[2] >= VIDEO]
 
 
 @pytest.mark.parametrize("name", PIPELINES)
@@ -73,11 +74,23 @@ def test_each_step_is_found_from_a_timestep_in_bf16(kind, first):
     scheduler.set_timesteps(50)
     if hasattr(scheduler, "set_begin_index"):
         scheduler.set_begin_index(first)
-    timesteps, numbers = Timesteps(Settings("sla", 0.8, "auto", True, False), Schedule(0, 1, ())), []
+    schedule, numbers = Schedule(Settings("sla"), share_left, falls=True), []
     for timestep in scheduler.timesteps[first:]:
-        numbers.append(timesteps.step(float(timestep.bfloat16() / 1000) * 1000, scheduler).number)
+        numbers.append(schedule.at(*as_sigmas(float(timestep.bfloat16() / 1000) * 1000, scheduler)).number)
         scheduler.step(torch.zeros(1), timestep, torch.zeros(1))
     assert numbers == list(range(first, 50))
+
+
+def test_cfg_passes_and_near_steps_share_a_token_order_as_under_the_node(calls):
+    pipeline, inputs = placed(*wan_pipeline(layers=1))
+    inputs |= {"guidance_scale": 4, "negative_prompt_embeds": -inputs["prompt_embeds"]}
+    patch = apply(pipeline, "sla")
+    first = generate(pipeline, inputs, steps=12)
+    assert [call.inputs.order is not None for call in calls if call.is_sparse] == [False, True, True, True] * 6
+    assert patch.generation.orders.bytes == 0 and torch.equal(generate(pipeline, inputs, steps=12), first)
+    # The share is data, so the steps need few plans.
+    assert len({call.inputs.share for call in calls if call.is_sparse}) == 12
+    assert len({call.spec for call in calls if call.is_sparse}) <= 6
 
 
 def test_max_error_buys_exact_work():

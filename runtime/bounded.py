@@ -1,4 +1,4 @@
-"""Keeps what a server remembers by node or by prompt from growing for as long as it runs."""
+"""Keeps what is remembered by node, by prompt or by shape from growing for as long as a process runs."""
 
 from __future__ import annotations
 

@@ -11,8 +11,6 @@ import math
 
 FALL = 5.0
 """The curve's start over its end. 1 is flat."""
-LEVELS_PER_OCTAVE = 16
-"""Each share is a spec of its own, to be planned and cached, so shares are rounded to this many for each halving."""
 
 
 def exact_share(mean: float, first: float, last: float) -> float:
@@ -20,10 +18,7 @@ def exact_share(mean: float, first: float, last: float) -> float:
     if mean >= 1 or FALL <= 1:
         return mean
     share = _mean_between(_height(mean, FALL), FALL, first, last)
-    if share >= 1 - 1e-9:
-        return 1.0
-    level = round(math.log2(share / mean) * LEVELS_PER_OCTAVE)
-    return min(mean * 2 ** (level / LEVELS_PER_OCTAVE), 1.0)
+    return 1.0 if share >= 1 - 1e-9 else share
 
 
 @functools.lru_cache(64)

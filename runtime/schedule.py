@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from torch import Tensor
-
-from ...kernels.call.units import MAX_SPARSE_SHARE
-from ..settings import Schedule
+from ..kernels.call.units import MAX_SPARSE_SHARE
 from . import budget
+from .settings import Settings
 
+DENSE_BLOCK = "listed in dense_blocks"
 OUTSIDE_SCHEDULE = "outside sparse_start to sparse_end"
 EARLY_STEP = "early steps get the most exact work, and these skip nothing"
 SIGMA_TOLERANCE = 1e-6
@@ -33,58 +31,38 @@ class Step(NamedTuple):
     """Of the sampler's next step, if that is sparse."""
 
 
-class _Latest(threading.local):
-    """Each card's thread has its own copy of the sigmas."""
-
-    sigmas: Tensor | None = None
-    step: Step
-
-
-class Steps:
-    """A schedule in the sigmas of one model."""
-
-    def __init__(self, schedule: Schedule, model_sampling: Any, sparsity: float, falls: bool) -> None:
-        """With `falls`, `sparsity` is the mean over the sparse steps."""
-        self._schedule, self._to_sigma = schedule, model_sampling.percent_to_sigma
-        self._sparsity, self._falls = sparsity, falls
+class Schedule:
+    def __init__(self, settings: Settings, to_sigma: Callable[[float], float], falls: bool) -> None:
+        """With `falls`, the sparsity that was set is the mean over the sparse steps."""
+        self._settings, self._to_sigma, self._falls = settings, to_sigma, falls
         self._positions: dict[float, float] = {}
-        self._latest = _Latest()
-
-    def current(self, options: dict[str, Any]) -> Step:
-        """`options` are ComfyUI's `transformer_options`."""
-        sigmas, latest = options.get("sigmas"), self._latest
-        if sigmas is None:
-            return Step(self._sparsity)
-        # Reading a sigma waits for the device, so each step's is read once.
-        if sigmas is not latest.sigmas:
-            run = options.get("sample_sigmas")
-            latest.step = self.at(float(sigmas.max()), () if run is None else run.tolist())
-            latest.sigmas = sigmas
-        return latest.step
 
     def at(self, sigma: float, run: Sequence[float]) -> Step:
         """`run` holds the sigmas of the sampler's own steps, and the one at which it ends."""
         bounds = sorted(set(run), reverse=True)
         number = sum(bound >= sigma * (1 - SIGMA_TOLERANCE) for bound in bounds[1:])
-        position = self._position(sigma)
+        if self._settings.mode != "sla":
+            return Step(0.0, None, number)
+        position, sparsity = self._position(sigma), self._settings.sparsity
         if not self._is_sparse(sigma):
             return Step(0.0, OUTSIDE_SCHEDULE, number, position)
         goes_on = number + 2 < len(bounds) and self._is_sparse(bounds[number + 1])
-        step = Step(self._sparsity, None, number, position, self._position(bounds[number + 1]) if goes_on else None)
-        if not self._falls:
+        step = Step(sparsity, None, number, position, self._position(bounds[number + 1]) if goes_on else None)
+        # A budget cannot be spread over steps that are not known.
+        if not self._falls or len(bounds) < 2:
             return step
-        mean = 1 - self._sparsity
+        mean = 1 - sparsity
         share = budget.exact_share(mean, *self._part_of_curve(*self._interval(position, bounds, number)))
         if mean <= MAX_SPARSE_SHARE < share or mean < share == 1:
             return step._replace(sparsity=0.0, why_dense=EARLY_STEP)
         return step._replace(sparsity=round(1 - share, 6))
 
     def _is_sparse(self, sigma: float) -> bool:
-        start, end = self._to_sigma(self._schedule.start), self._to_sigma(self._schedule.end)
+        start, end = self._to_sigma(self._settings.sparse_start), self._to_sigma(self._settings.sparse_end)
         return bool(start >= sigma * (1 - SIGMA_TOLERANCE) > end)
 
     def _position(self, sigma: float) -> float:
-        """ComfyUI's models map only the other way."""
+        """Models map only the other way."""
         if sigma not in self._positions:
             low, high = 0.0, 1.0
             for _ in range(BISECTIONS):
@@ -98,15 +76,13 @@ class Steps:
 
     def _interval(self, position: float, bounds: Sequence[float], number: int) -> tuple[float, float]:
         """The positions at which the step starts and ends."""
-        if len(bounds) < 2:
-            return position, position
         if number + 1 < len(bounds):
             return self._position(bounds[number]), self._position(bounds[number + 1])
         # Heun's method also evaluates at its last sigma, where the next sampler's first step starts.
         return position, min(2 * position - self._position(bounds[-2]), 1)
 
     def _part_of_curve(self, first: float, last: float) -> tuple[float, float]:
-        start, end = self._schedule.start, self._schedule.end
+        start, end = self._settings.sparse_start, self._settings.sparse_end
         if last > first:
             # Whole steps are sparse. Another sampler may run some of them, so they are taken to be as long as this one.
             steps = round(1 / (last - first))

@@ -1,22 +1,34 @@
-"""Whether the model's self-attention reached the patch and ran in its mode, and if not, what kept it away."""
+"""Whether the model's self-attention reached the patch, and if not, what kept it away."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import inspect
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch.nn import Module
 
+from ...kernels.record import last_run, record
+from ...runtime.report.run_report import is_own
+from ...runtime.run import SamplingRun
+from .call import HOST_KERNEL
+from .hooked_pass import Block
+
+NO_HOOK = "Never called: this model does not use ComfyUI's attention hook, or another node keeps it from the hook."
+
 
 @dataclass
 class Coverage:
     """Of one sampler's run, on all its cards."""
 
+    hook: object
+    """What the model calls for attention, while the run lasts."""
     blocks: set[int] = field(default_factory=set)
     """The transformer blocks that ran. A cache node may skip some."""
     attended: set[int] = field(default_factory=set)
@@ -27,12 +39,48 @@ class Coverage:
     """For a block whose self-attention did not arrive, which of its layers another pack replaced."""
     library_kernel: str | None = None
     """What ran when another pack called the library during a pass, as through our `sageattention`."""
-    wants_sparse: bool = False
-    """Whether the schedule asked for any sparse call."""
     checked_step: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def why_missed(self, hook_in_front: str | None) -> str | None:
+    @contextlib.contextmanager
+    def watching(self, run: SamplingRun, blocks: list[Block], modules: Sequence[Module]) -> Iterator[None]:
+        """Notes which blocks ran in a pass, and who else computed attention in it."""
+        # The hook's own calls leave no record. Calls of one kind leave the same object, so a copy marks the start.
+        if before := copy.copy(last_run()):
+            record(before)
+        yield
+        ran = {block.number for block in blocks if block.has_run}
+        for number in ran - self.attended - self.replaced.keys():
+            self.replaced[number] = _replaced_layer(modules[number])
+        self.blocks |= ran
+        # A declined call may end in sageattention too.
+        took_all = all(is_own(kernel) for kernel, _ in list(run.stats.calls))
+        if (latest := last_run()) and latest is not before and took_all:
+            self.library_kernel = latest.kernel
+
+    def other_hooks(self, own: object, earlier: object) -> list[str]:
+        warnings = []
+        if self.hook is not own:
+            warnings.append(f"{_name_of(self.hook)} runs in front of this patch, and may keep calls from it.")
+        if earlier:
+            warnings.append(f"This patch took over from {_name_of(earlier)}, which only gets the calls it declines.")
+        return warnings
+
+    def why_missed(self, own: object, run: SamplingRun) -> str | None:
+        in_front = None if self.hook is own else _name_of(self.hook)
+        if not run.stats.calls and in_front:
+            text: str | None = f"Never called: a later node replaced this patch with {in_front}."
+        elif not run.stats.calls and not self.library_kernel and not any(self.replaced.values()):
+            text = NO_HOOK
+        else:
+            text = self._why_blocks_missed(in_front)
+        if text and self.library_kernel:
+            text += f" It ran through this pack's sageattention as {self.library_kernel}, without this node's settings."
+        if text and run.branches:
+            text += f" {run.branches.file_name} was trained with SLA, and its result is wrong without it."
+        return text
+
+    def _why_blocks_missed(self, hook_in_front: str | None) -> str | None:
         """A block may have no self-attention by design, so a miss counts only with a cause, or if it is total."""
         missed = self.blocks - self.attended
         replaced = [cause for block in sorted(missed) if (cause := self.replaced.get(block))]
@@ -50,7 +98,11 @@ class Coverage:
         return f"Self-attention did not reach this patch{where}: {cause}."
 
 
-def replaced_layer(block: Module) -> str | None:
+def _name_of(hook: object) -> str:
+    return HOST_KERNEL if hook is None else f"the attention of {pack_of(hook)}"
+
+
+def _replaced_layer(block: Module) -> str | None:
     """Nodes replace a `forward` only while the model is loaded, so this is read during a pass."""
     for name, layer in _attention_layers(block):
         forward = _function_of(layer.forward)

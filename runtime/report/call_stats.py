@@ -99,7 +99,7 @@ class CallStats:
             series.calls += 1
             self.calls[row] += 1
             if work is not None:
-                self.sparse_work[row].add(work)
+                self.sparse_work[row].unread.append(work)
 
     def seconds(self, row: Row) -> float | None:
         """An estimate for all the row's calls, or None where nothing could be timed. Waits for the device."""

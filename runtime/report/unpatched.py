@@ -1,8 +1,7 @@
-"""Times ComfyUI's own attention on one of the model's real calls, so that a speed-up is measured and not guessed."""
+"""Times the host's own attention on one of the model's real calls, so that a speed-up is measured and not guessed."""
 
 from __future__ import annotations
 
-import functools
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -14,10 +13,9 @@ from ...kernels.errors import clear_last_error
 from ...kernels.planner.machine import machine_of
 from ...kernels.record import unrecorded
 from ...kernels.tuning.tuner import is_timed
-from ..reporting.bounded import keep_latest
-from ..reporting.stopwatch import Stopwatch, can_time
-from .arguments import QKV, AttentionArgs
-from .host import Attention, unhooked_attention
+from ..bounded import keep_latest
+from ..request import Call
+from .stopwatch import Stopwatch, can_time
 
 RUNS = 2
 """The first may include the choice of a kernel."""
@@ -34,17 +32,15 @@ _timings: dict[Hashable, _Timing] = {}
 _lock = threading.Lock()
 
 
-def stopwatches_for(func: Attention, given: QKV, args: AttentionArgs) -> list[Stopwatch]:
+def stopwatches_for(call: Call) -> list[Stopwatch]:
     """Of this call, or of a recent one of its shape. Empty if it cannot be timed. Never waits for the device."""
-    q, k, _ = given
-    device = q.device
+    q, mask, device = call.q, call.mask, call.q.device
     if not can_time(device) or not is_timed(device, machine_of(device)):
         return []
-    shape = device, q.dtype, q.shape, k.shape, args.heads, None if args.mask is None else args.mask.shape
+    shape = call.fallback, device, q.dtype, q.shape, call.k.shape, call.causal, None if mask is None else mask.shape
     timing = _timings.get(shape)
     if timing is None or time.monotonic() - timing.taken_at > SECONDS_BELIEVED:
-        attend = functools.partial(unhooked_attention(func) or func, *given, args.heads, **args.keywords)
-        timing = _Timing(time.monotonic(), _time(device, attend))
+        timing = _Timing(time.monotonic(), _time(device, call.unpatched))
         with _lock:
             keep_latest(_timings, shape, timing)
     return timing.stopwatches
@@ -53,7 +49,7 @@ def stopwatches_for(func: Attention, given: QKV, args: AttentionArgs) -> list[St
 def _time(device: torch.device, attend: Callable[[], object]) -> list[Stopwatch]:
     stopwatches = [Stopwatch(device) for _ in range(RUNS)]
     try:
-        # ComfyUI's attention may be our sageattention, whose record would pass for a call that missed the hook.
+        # The host's attention may be our sageattention, whose record would pass for a call that missed the hook.
         with unrecorded():
             for stopwatch in stopwatches:
                 stopwatch.start()

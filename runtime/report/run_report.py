@@ -3,39 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict
 from typing import Any
 
+from ...kernels.call.spec import MODES
 from ...kernels.cards import Card
-from ..sampling.steps import EARLY_STEP
-from .call_stats import CallStats, Row
-from .coverage import Coverage
+from ..run import SamplingRun
+from ..schedule import EARLY_STEP
+from ..settings import Settings
+from .call_stats import Row
 from .nan_trace import CAUSES
 from .sparse_work import SparseWork, finite_mean
 from .summary import summary
 
 FORMAT_VERSION = 1
-HOST_KERNEL = "ComfyUI's attention"
-EARLIER_KERNEL = "the earlier attention node"
-DECLINED = (HOST_KERNEL, EARLIER_KERNEL)
 UNFINISHED = "The run did not finish."
 
 
-@dataclass
-class SamplerRun:
-    prompt_id: str | None = None
-    stats: CallStats = field(default_factory=CallStats)
-    coverage: Coverage = field(default_factory=Coverage)
-    warnings: list[str] = field(default_factory=list)
-    seconds: float = 0
-    hook: object = None
-    """What the model calls for attention, while the run lasts."""
-    not_finite: str | None = None
-    """One of `nan_trace.CAUSES`."""
-    measures_speed_up: bool = False
+def is_own(kernel: str) -> bool:
+    """Any other name is that of the attention to which declined calls went."""
+    return kernel.partition(" on ")[0] in MODES
 
 
-def report(card: Card, settings: dict[str, Any] | None, runs: Sequence[SamplerRun], *warnings: str) -> dict[str, Any]:
+def report(card: Card, settings: Settings | None, runs: Sequence[SamplingRun], *warnings: str) -> dict[str, Any]:
     kernels = [_kernel(row, runs) for row in dict.fromkeys(row for run in runs for row in run.stats.calls)]
     works = [work for run in runs for work in run.stats.sparse_work.values()]
     shares = [share for work in works for share in work.exact_shares()]
@@ -45,7 +35,7 @@ def report(card: Card, settings: dict[str, Any] | None, runs: Sequence[SamplerRu
     facts = {
         "format_version": FORMAT_VERSION,
         "card": {"name": card.name, "family": card.family},
-        "settings": settings,
+        "settings": settings and asdict(settings) | {"dense_blocks": list(map(list, settings.dense_blocks))},
         "kernels": kernels,
         "sparsity_reached": _rounded(finite_mean(1 - share for share in shares)),
         "measured_error": _measured_error(works),
@@ -54,12 +44,14 @@ def report(card: Card, settings: dict[str, Any] | None, runs: Sequence[SamplerRu
         "warnings": list(dict.fromkeys([*warnings, *(text for run in runs for text in run.warnings)])),
         "not_finite": cause and {"cause": cause, "inputs_already_were": "inputs" in cause, "advice": CAUSES[cause]},
     }
-    own_kernels = [row["kernel"] for row in kernels if row["kernel"] not in DECLINED]
+    own_kernels = [row["kernel"] for row in kernels if is_own(row["kernel"])]
     is_unfinished = any(UNFINISHED in run.warnings for run in runs)
-    return facts | {"summary": UNFINISHED if is_unfinished else summary(facts, own_kernels), "lines": _lines(facts)}
+    host = runs[0].host if runs else ""
+    first_line = UNFINISHED if is_unfinished else summary(facts, own_kernels, host)
+    return facts | {"summary": first_line, "lines": _lines(facts, host)}
 
 
-def _speed_up(runs: Sequence[SamplerRun]) -> dict[str, float | None]:
+def _speed_up(runs: Sequence[SamplingRun]) -> dict[str, float | None]:
     speed_ups = [run.stats.speed_up() for run in runs]
     if not any(speed_ups):
         return {"speed_up": None, "unpatched_seconds": None}
@@ -68,7 +60,7 @@ def _speed_up(runs: Sequence[SamplerRun]) -> dict[str, float | None]:
     return {"speed_up": round(unpatched / sum(seconds), 3), "unpatched_seconds": round(unpatched, 6)}
 
 
-def _kernel(row: Row, runs: Sequence[SamplerRun]) -> dict[str, Any]:
+def _kernel(row: Row, runs: Sequence[SamplingRun]) -> dict[str, Any]:
     all_stats = [run.stats for run in runs if row in run.stats.calls]
     calls = sum(stats.calls[row] for stats in all_stats)
     seconds = [stats.seconds(row) for stats in all_stats]
@@ -91,7 +83,7 @@ def _rounded(share: float | None) -> float | None:
     return None if share is None else round(share, 4)
 
 
-def _lines(facts: dict[str, Any]) -> list[str]:
+def _lines(facts: dict[str, Any], host: str) -> list[str]:
     lines = []
     for row in facts["kernels"]:
         parts = [f"{row['kernel']} x {row['calls']}"]
@@ -103,7 +95,7 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         attention = sum(row["seconds"] for row in facts["kernels"])
         lines.append(f"Attention took {_duration(attention)} of the sampler's {_duration(facts['sampling_seconds'])}.")
     if facts["unpatched_seconds"] is not None:
-        lines.append(f"ComfyUI's own attention would have taken {_duration(facts['unpatched_seconds'])}.")
+        lines.append(f"{host}'s own attention would have taken {_duration(facts['unpatched_seconds'])}.")
     return lines
 
 

@@ -16,20 +16,18 @@ class SparseWork:
     def __init__(self) -> None:
         self._exact_shares: list[float] = []
         self._errors: list[float] = []
-        self._unread: list[Measurement] = []
-
-    def add(self, work: Measurement | float) -> None:
-        if isinstance(work, Measurement):
-            self._unread.append(work)
-        else:
-            self._exact_shares.append(work)
+        self.unread: list[Measurement | float] = []
+        """Each call's measurement, or its exact share if it has none."""
 
     def _read(self) -> None:
         """With one copy for each device and shape, however many calls there were."""
         groups = defaultdict(list)
-        unread, self._unread = self._unread, []
-        for measurement in unread:
-            groups[measurement.heads.device, measurement.heads.shape].append(measurement)
+        unread, self.unread = self.unread, []
+        for work in unread:
+            if isinstance(work, Measurement):
+                groups[work.heads.device, work.heads.shape].append(work)
+            else:
+                self._exact_shares.append(work)
         for (device, _), group in groups.items():
             if device.type == "cuda":
                 # The calls may have run on another stream than the reader's.

@@ -13,7 +13,7 @@ def is_simulated(kernel: str) -> bool:
     return kernel.endswith(SIMULATED)
 
 
-def summary(facts: dict[str, Any], own_kernels: list[str]) -> str:
+def summary(facts: dict[str, Any], own_kernels: list[str], host: str) -> str:
     """`own_kernels` are those that ran, without the ones to which declined calls went."""
     if facts["not_finite"]:
         return "The result is broken: it holds values that are not numbers."
@@ -22,7 +22,7 @@ def summary(facts: dict[str, Any], own_kernels: list[str]) -> str:
     if not own_kernels:
         return "Nothing was sped up: the patch handed every attention call back."
     if facts["speed_up"] is not None:
-        return f"Attention ran {_speed(facts['speed_up'])} ComfyUI's own{_loss(facts, own_kernels)}."
+        return f"Attention ran {_speed(facts['speed_up'])} {host}'s own{_loss(facts, own_kernels)}."
     if any(map(is_simulated, own_kernels)):
         return f"Attention was simulated{_loss(facts, own_kernels)}. A simulation has no speed-up."
     return f"Attention ran through the patch{_loss(facts, own_kernels)}. Its speed-up was not measured."

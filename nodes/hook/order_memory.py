@@ -1,29 +1,28 @@
-"""Sizes a run's token orders before it starts, and has ComfyUI leave that much room beside the model."""
+"""Sizes a run's token orders before it starts, so that ComfyUI can leave that much room beside the model."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from ...runtime import token_orders
+from ...runtime.schedule import Schedule
+from ...runtime.token_orders import TokenOrders
 from ..models.blocks import head_count, transformer_blocks, uncompiled
 from ..models.layouts import Inputs, layout_of
-from . import token_orders
-from .steps import Steps
-from .token_orders import TokenOrders
 
 BYTES_PER_TOKEN = 4
 Shapes = Sequence[Sequence[int]]
 
 
-def orders_for(guider: Any, shapes: Shapes, sigmas: Sequence[float], steps: Steps) -> TokenOrders:
+def orders_for(guider: Any, shapes: Shapes, sigmas: Sequence[float], schedule: Schedule) -> TokenOrders:
     """They never take more than this estimate, so one that is too low costs only some sorting."""
     model = uncompiled(guider.model_patcher.get_model_object("diffusion_model"))
     layout = layout_of(Inputs(model, shapes, 0, {}, guider.model_patcher.model.latent_format))
-    sparse_steps = [step for sigma in sigmas[:-1] if not (step := steps.at(sigma, sigmas)).why_dense]
+    sparse_steps = [step for sigma in sigmas[:-1] if not (step := schedule.at(sigma, sigmas)).why_dense]
     if not layout or not sparse_steps:
         return TokenOrders()
     passes = _cfg_passes(guider)
@@ -34,26 +33,6 @@ def orders_for(guider: Any, shapes: Shapes, sigmas: Sequence[float], steps: Step
     tokens = sum({_tokens(cond, shapes, layout.video) for conds in passes for cond in conds})
     size = len(transformer_blocks(model)) * shapes[0][0] * head_count(model) * tokens * BYTES_PER_TOKEN
     return TokenOrders(min(size, token_orders.MAX_BYTES), len(passes))
-
-
-@contextlib.contextmanager
-def reserving(model: Any, size: int) -> Iterator[None]:
-    """Adds to `memory_required`, which is all that ComfyUI asks. Every clone shares `model`, so this is undone."""
-    own, estimate = vars(model).get("memory_required"), model.memory_required
-
-    def memory_required(*args: Any, **kwargs: Any) -> float:
-        return estimate(*args, **kwargs) + size
-
-    model.memory_required = memory_required
-    try:
-        yield
-    finally:
-        # Loading may have applied another node's patch of this method, which then holds on to ours.
-        size = 0
-        if vars(model).get("memory_required") is memory_required:
-            del model.memory_required
-            if own:
-                model.memory_required = own
 
 
 def _cfg_passes(guider: Any) -> list[list[dict[str, Any]]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,7 @@ CAUSES = {
     "sampler": "Every output of the model was finite, and the sampler made NaN or infinity from them."
     " Try a lower cfg, or another sampler or scheduler.",
 }
+UNTRACED = "The model's output holds NaN or infinity. If it does so in mode dense too, the cause is not attention."
 
 
 def is_finite(*values: Any) -> bool:
@@ -39,3 +41,12 @@ class NanTracer:
     def check(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
         if self.cause == "model":
             self.cause = "attention inputs" if not is_finite(q, k, v) else "model" if is_finite(out) else "attention"
+
+
+def cause(inputs: Iterable[Any], run_again: Callable[[NanTracer], object]) -> str:
+    """Of a pass whose output was not finite."""
+    if not is_finite(*inputs):
+        return "model inputs"
+    tracer = NanTracer()
+    run_again(tracer)
+    return tracer.cause

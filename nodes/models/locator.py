@@ -1,40 +1,34 @@
-"""One pass through a diffusion model: tells its self-attention over the video from its other calls, and numbers it."""
+"""Tells the self-attention over the video from the other calls of one pass through a model, and numbers it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
 from ...kernels.call.tokens import Ranges
+from ...runtime.model_pass import (
+    CROSS_ATTENTION,
+    MAYBE_CROSS_ATTENTION,
+    NOT_MAIN,
+    NOT_VIDEO,
+    UNLOCATED,
+    Place,
+    SelfAttention,
+)
 from .blocks import transformer_blocks, uncompiled
 from .layouts import Inputs, Layout, layout_from_grid, layout_of
 
-CROSS_ATTENTION = "cross-attention is never sparse"
-NOT_VIDEO = "text and audio are never sparse"
-NOT_MAIN = "refiner blocks, and references in calls of their own, are never sparse"
-MAYBE_CROSS_ATTENTION = f"{CROSS_ATTENTION}, and this call could be one"
-UNLOCATED = "this sequence may hold text, audio or reference tokens, which must not be skipped"
 
-
-class SelfAttention(NamedTuple):
-    block: int
-    """Counted through the whole model: double blocks first, then single ones."""
-    blocks: int
-    keep: Ranges
-    """Of the keys. Where there are fewer queries than keys, every query is the video's."""
-    call: int = 0
-    """Within the block. Some nodes save memory by calling attention for a few heads at a time."""
-
-
-class ModelPass:
+class Locator:
     def __init__(self, layout: Layout | None = None, blocks: int = 0, text: int = 0) -> None:
         self._layout, self.blocks = layout, blocks
         self._text = text
         self.modules: Sequence[Module] = ()
-        self._entered: int | None = None
+        self.entered: int | None = None
+        """The latest block that the pass entered."""
         self._latest_block: int | None = None
         self._calls: dict[int, int] = {}
         """By block."""
@@ -46,56 +40,52 @@ class ModelPass:
     @classmethod
     def of(
         cls, model: Any, latent: Tensor, text: Tensor | None, conditions: dict[str, Any], latent_format: Any = None
-    ) -> ModelPass:
+    ) -> Locator:
         model = uncompiled(model)
         shapes = conditions.get("latent_shapes") or [latent.shape]
         inputs = Inputs(model, shapes, 0 if text is None else text.shape[-2], conditions, latent_format)
         modules = transformer_blocks(model)
-        model_pass = cls(layout_of(inputs), len(modules), inputs.text)
-        model_pass.modules = modules
-        return model_pass
+        locator = cls(layout_of(inputs), len(modules), inputs.text)
+        locator.modules = modules
+        return locator
 
     @property
     def masks_need_precision(self) -> bool:
         """Whether a masked call that asks for full precision means it."""
         return not self._layout or self._layout.masks_need_precision
 
-    def enter(self, block: int) -> None:
-        self._entered = block
-
     def block(self, options: dict[str, Any]) -> int | None:
         """The one that is running, if that is known."""
         index = options.get("block_index")
         if index is None:
-            return self._entered
+            return self.entered
         if options.get("block_type") == "single" and self.blocks:
             return index + self.blocks - options.get("total_blocks", self.blocks)
         return index
 
-    def locate(
-        self, queries: int, keys: int, options: dict[str, Any], routes_references: bool = False
-    ) -> SelfAttention | str:
-        """Or why the call must skip nothing."""
+    def locate(self, queries: int, keys: int, options: dict[str, Any], routes_references: bool = False) -> Place:
         if not (layout := self._layout or layout_from_grid(options)):
             return CROSS_ATTENTION if queries != keys else NOT_VIDEO if keys == self._text else UNLOCATED
         if layout is not self._layout or (queries, keys) not in self._keeps:
             self._keeps[queries, keys] = layout.keep_in_call(queries, keys, routes_references)
         if (keep := self._keeps[queries, keys]) is None:
             return _why_not_located(layout, queries, keys)
-        if why := self._doubt(layout, queries, keys, options):
+        block = self.block(options)
+        may_be_other = layout.is_inferred or keys in layout.other_lengths or queries in layout.other_lengths
+        if may_be_other and (why := self._doubt(layout, queries, keys, block)):
             return why
-        if (block := self.block(options)) is None:
+        if block is None:
             # A node that runs the blocks' layers by itself leaves only the calls to count.
             block = len(self._calls)
         call = self._calls.get(block, 0)
         self._calls[block] = call + 1
         self._latest_block = block
-        self._seen.add((block, keys))
-        return SelfAttention(block, self.blocks or options.get("total_blocks", 0), keep, call)
+        if layout.is_inferred:
+            self._seen.add((block, keys))
+        return SelfAttention(block, keep, call)
 
-    def _doubt(self, layout: Layout, queries: int, keys: int, options: dict[str, Any]) -> str | None:
+    def _doubt(self, layout: Layout, queries: int, keys: int, block: int | None) -> str | None:
         """Why a call with the lengths of self-attention over the video may be something else."""
-        block = self.block(options)
         if layout.is_inferred:
             # Such a model may pad its text to any length, and may refine it before the first block.
             if block is None:

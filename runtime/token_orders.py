@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..models.forward_pass import SelfAttention
-from .steps import Step
+from .model_pass import SelfAttention
+from .schedule import Step
 
 MAX_STEPS = 2
 """The steps that one order serves, its own included."""
@@ -86,13 +86,18 @@ class TokenOrders:
         stores = list(self._stores.values())
         return sum(kept.order.nbytes for store in stores for kept in list(store.kept.values()))
 
-    def begin_pass(self, device: torch.device, step: Step, options: dict[str, Any]) -> PassOrders:
-        store = self._stores.setdefault(options.get("multigpu_thread_device", device), _Store())
+    def begin_pass(
+        self, step: Step, card: torch.device, window: Hashable = (), batched: int = 1, is_alone: bool = False
+    ) -> PassOrders | None:
+        """Passes share orders only within one `window`, such as some frames or one expert.
+
+        `batched` CFG passes make up this one. It `is_alone` if the step's others run on other cards.
+        """
+        if not self.max_bytes:
+            return None
+        store = self._stores.setdefault(card, _Store())
         store.move_to(step)
-        batched = len(options.get("cond_or_uncond") or (0,))
-        # With several cards, the other passes run on the others.
-        passes = 1 if "multigpu_thread_device" in options else -(-self._cfg_passes // batched)
-        window = tuple(getattr(options.get("context_window"), "index_list", ()))
+        passes = 1 if is_alone else -(-self._cfg_passes // batched)
         return PassOrders(store, step, window, batched, passes, self.max_bytes)
 
     def clear(self) -> None:
