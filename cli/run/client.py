@@ -93,17 +93,12 @@ class Client(Connection):
         raise TimedOut(f"timed out: the workflow did not end within {patience_seconds:g} seconds")
 
     def download(self, file: Mapping[str, str], target: Path) -> None:
-        """`file` is as the history names it. `target` must be new, and is removed unless the whole file arrives."""
+        """`file` is as the history names it. After a failure, `target` may hold a part of it."""
         query = urllib.parse.urlencode({key: file[key] for key in ("filename", "subfolder", "type") if file.get(key)})
-        target.touch(exist_ok=False)
-        try:
-            with target.open("wb") as copy:
-                copy.writelines(self.stream(f"/view?{query}"))
-                copy.flush()
-                os.fsync(copy.fileno())
-        except BaseException:
-            target.unlink()
-            raise
+        with target.open("wb") as copy:
+            copy.writelines(self.stream(f"/view?{query}"))
+            copy.flush()
+            os.fsync(copy.fileno())
 
     def listen(self, on_event: Callable[[str, dict[str, Any]], None]) -> bool:
         """Follows progress in the background. That takes aiohttp, which ComfyUI brings; a run works without it."""

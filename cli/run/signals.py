@@ -10,16 +10,10 @@ from collections.abc import Iterator
 NAMES = ("SIGTERM", "SIGHUP", "SIGBREAK")
 
 
-class Terminated(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        super().__init__()
-        self.number = number
-
-
 @contextlib.contextmanager
 def terminating_as_interrupt() -> Iterator[None]:
     def interrupt(number: int, _frame: object) -> None:
-        raise Terminated(number)
+        raise KeyboardInterrupt(number)
 
     # Only the main thread may set handlers. A signal that is ignored, as under nohup, stays so.
     is_main_thread = threading.current_thread() is threading.main_thread()
@@ -36,4 +30,4 @@ def terminating_as_interrupt() -> Iterator[None]:
 
 def exit_code(interrupt: KeyboardInterrupt) -> int:
     """As a shell reports it."""
-    return 128 + (interrupt.number if isinstance(interrupt, Terminated) else signal.SIGINT)
+    return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
