@@ -19,14 +19,14 @@ def assign(workflow: Workflow, assignment: str, types: NodeTypes) -> Place:
     declared = types.require(class_type)
     if name not in declared and name not in inputs:
         raise RunError(f"--set {target}: {class_type} has no input {name!r}. It has {', '.join(declared)}")
-    kind = types.input(class_type, name).kind
+    kind = types.input(class_type, name).type
     is_text = kind == "STRING" or isinstance(inputs.get(name), str)
     spell_out(workflow[node_id], types)
     inputs[name] = text if is_text else _parse(target, text, kind)
     return node_id, name
 
 
-def _parse(target: str, text: str, kind: str | None) -> object:
+def _parse(target: str, text: str, kind: str) -> object:
     try:
         value = json.loads(text.lower() if kind == "BOOLEAN" else text)
     except json.JSONDecodeError:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from .node_types import Input, NodeTypes
+from .node_types import NodeTypes
+from .ui_form.declared import Declared
 from .workflow import Workflow, all_inputs
 
 
@@ -23,8 +24,8 @@ def _is_in_a_subfolder(value: object) -> bool:
     return isinstance(value, str) and ("/" in value or "\\" in value) and "\n" not in value and "." in value
 
 
-def _as_listed(name: str, declared: Input) -> str:
-    options = [option for option in declared.settings.get("options", ()) if isinstance(option, str)]
+def _as_listed(name: str, declared: Declared) -> str:
+    options = [option for option in declared.options.get("options", ()) if isinstance(option, str)]
     if name in options:
         return name
     return next((option for option in options if _parts(option) == _parts(name)), name)

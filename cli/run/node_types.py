@@ -4,17 +4,11 @@ from __future__ import annotations
 
 import functools
 import urllib.parse
-from typing import Any, NamedTuple
+from typing import Any
 
 from .connection import Connection, Refused
+from .ui_form.declared import Declared, declared_inputs
 from .workflow import RunError
-
-
-class Input(NamedTuple):
-    kind: str | None
-    """As in INT, MODEL or COMBO. None for an input that the server does not declare."""
-    settings: dict[str, Any]
-    """Such as `default`, `max`, and a combo's `options`."""
 
 
 class NodeTypes:
@@ -32,15 +26,14 @@ class NodeTypes:
     def outputs(self, class_type: str) -> set[str]:
         return {kind for kind in self._declaration(class_type).get("output", ()) if isinstance(kind, str)}
 
-    def inputs(self, class_type: str) -> dict[str, Input]:
-        groups = self._declaration(class_type).get("input", {})
-        declared = (groups.get("required") or {}) | (groups.get("optional") or {})
-        return {name: _input(*spec) for name, spec in declared.items()}
+    def inputs(self, class_type: str) -> dict[str, Declared]:
+        return {spec.name: spec for spec in declared_inputs(self._declaration(class_type).get("input", {}))}
 
-    def input(self, class_type: str, name: str) -> Input:
-        return self.inputs(class_type).get(name, Input(None, {}))
+    def input(self, class_type: str, name: str) -> Declared:
+        """Its type is empty if the server does not declare it."""
+        return self.inputs(class_type).get(name, Declared(name, "", {}, is_required=False))
 
-    def require(self, class_type: str) -> dict[str, Input]:
+    def require(self, class_type: str) -> dict[str, Declared]:
         """As `inputs`, but a node that the server lacks is an error."""
         if not self._declaration(class_type):
             raise RunError(f"the server has no node {class_type}: install its pack there, and restart ComfyUI")
@@ -61,11 +54,3 @@ class NodeTypes:
 
     def _ask(self, path: str) -> dict[str, Any]:
         return self._connection.retry(lambda: self._connection.ask(path))
-
-
-def _input(kind: Any = None, settings: Any = None, *_: Any) -> Input:
-    settings = settings if isinstance(settings, dict) else {}
-    # Older nodes give a combo's options in the place of its kind.
-    if isinstance(kind, list):
-        return Input("COMBO", settings | {"options": kind})
-    return Input(kind, settings)

@@ -56,7 +56,7 @@ def _sampled_models(workflow: Workflow, types: NodeTypes) -> list[Place]:
     places = []
     for node_id, name, value in all_inputs(workflow):
         class_type = workflow[node_id]["class_type"]
-        if source_of(workflow, value) and types.input(class_type, name).kind == "MODEL" and _samples(class_type, types):
+        if source_of(workflow, value) and types.input(class_type, name).type == "MODEL" and _samples(class_type, types):
             places.append((node_id, name))
     return places
 
@@ -94,7 +94,7 @@ def _insert(workflow: Workflow, sampled: list[Place], types: NodeTypes, reserved
 
 
 def _new_inputs(types: NodeTypes) -> dict[str, object]:
-    return {name: x.settings["default"] for name, x in types.require(PATCH).items() if "default" in x.settings}
+    return {name: x.options["default"] for name, x in types.require(PATCH).items() if "default" in x.options}
 
 
 def _rewire_reports(workflow: Workflow, added: set[str]) -> None:

@@ -25,7 +25,7 @@ def plan(workflow: Workflow, types: NodeTypes, count: int, assigned: Collection[
     for node_id, name in places:
         groups[(node_id, name) in assigned, str(workflow[node_id]["inputs"][name])].append((node_id, name))
     for (is_assigned, _), group in groups.items():
-        declared = [types.input(workflow[node_id]["class_type"], name).settings for node_id, name in group]
+        declared = [types.input(workflow[node_id]["class_type"], name).options for node_id, name in group]
         lowest = max(0, *(int(settings.get("min", 0)) for settings in declared))
         highest = min(int(settings.get("max", 2**64 - 1)) for settings in declared)
         node_id, name = group[0]
@@ -65,9 +65,9 @@ def _is_seed(workflow: Workflow, types: NodeTypes, node_id: str, name: str) -> b
     """By name, because `control_after_generate` also marks numbers that are no seeds, and misses some that are."""
     if "seed" not in name.lower().replace(".", "_").split("_"):
         return False
-    kind, value = types.input(workflow[node_id]["class_type"], name).kind, workflow[node_id]["inputs"][name]
+    kind, value = types.input(workflow[node_id]["class_type"], name).type, workflow[node_id]["inputs"][name]
     is_number = _whole_number(value) is not None or source_of(workflow, value) is not None
-    return is_number and kind in ("INT", None)
+    return is_number and kind in ("INT", "")
 
 
 def _primitive_input(workflow: Workflow, types: NodeTypes, source: str) -> str | None:
@@ -78,7 +78,7 @@ def _primitive_input(workflow: Workflow, types: NodeTypes, source: str) -> str |
         return None
     for node_id, name, value in all_inputs(workflow):
         if source_of(workflow, value) == source:
-            highest = types.input(workflow[node_id]["class_type"], name).settings.get("max", MAX_FRESH_SEED)
+            highest = types.input(workflow[node_id]["class_type"], name).options.get("max", MAX_FRESH_SEED)
             if highest < MAX_FRESH_SEED:
                 return None
     return numbers[0]

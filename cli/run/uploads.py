@@ -10,7 +10,8 @@ from pathlib import Path, PureWindowsPath
 
 from ..progress import note
 from .connection import Connection, Form, Refused, Unavailable
-from .node_types import Input, NodeTypes
+from .node_types import NodeTypes
+from .ui_form.declared import Declared
 from .workflow import Place, RunError, Workflow, all_inputs, label
 
 MEDIA_SUFFIXES = {
@@ -43,7 +44,7 @@ class Uploader:
             path = self._find(value, is_assigned) if _loads_a_file(declared, value) else None
             if path and (is_assigned or value not in attached):
                 node["inputs"][name] = self._send_file(path)
-            elif value in attached and not declared.settings.get("multiline"):
+            elif value in attached and not declared.options.get("multiline"):
                 node["inputs"][name] = attached[value]
             elif _loads_a_file(declared, value):
                 # The server may have it. Every system takes slashes.
@@ -97,10 +98,10 @@ def _leaves_its_folder(name: str) -> bool:
     return bool(path.anchor) or ".." in path.parts or name.startswith("~")
 
 
-def _loads_a_file(declared: Input, value: str) -> bool:
-    has_upload_button = any(key.endswith("_upload") and is_on for key, is_on in declared.settings.items())
+def _loads_a_file(declared: Declared, value: str) -> bool:
+    has_upload_button = any(key.endswith("_upload") and is_on for key, is_on in declared.options.items())
     # VideoHelperSuite and others list the input folder too, but add the button in the browser.
-    return has_upload_button or (declared.kind == "COMBO" and _is_media(value))
+    return has_upload_button or (declared.type == "COMBO" and _is_media(value))
 
 
 def _file_within(folder: Path, name: str) -> Path | None:

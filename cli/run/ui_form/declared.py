@@ -36,6 +36,7 @@ class Declared:
     name: str
     type: str
     options: dict[str, Any]
+    """Such as `default`, `max`, and a combo's `options`."""
     is_required: bool
 
     @property
@@ -106,8 +107,9 @@ def declared_inputs(groups: dict[str, Any], order: dict[str, Any] | None = None,
 
 
 def _declared(name: str, spec: list[Any], is_required: bool) -> Declared:
-    kind = spec[0]
+    kind = spec[0] if spec else ""
     options = spec[1] if len(spec) > 1 and isinstance(spec[1], dict) else {}
+    # Older nodes give a combo's options in the place of its type.
     if isinstance(kind, list):
         return Declared(name, "COMBO", options | {"options": kind}, is_required)
     return Declared(name, str(kind), options, is_required)
