@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -89,13 +88,7 @@ def _z_image(config: Any, given: Arguments) -> Layout | None:
 def _runs(is_reference: Tensor) -> Ranges:
     """Of the tokens along the last axis that are references in any sample."""
     flags = is_reference.reshape(-1, is_reference.shape[-1]).any(0).tolist()
-    runs, start = [], 0
-    for flag, run in itertools.groupby(flags):
-        stop = start + len(list(run))
-        if flag:
-            runs.append((start, stop))
-        start = stop
-    return tuple(runs)
+    return merged([(at, at + 1) for at, flag in enumerate(flags) if flag], len(flags))
 
 
 def _less_noisy_tokens(config: Any, given: Arguments) -> Ranges:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 
+from ...kernels.call.tokens import merged
 from .sequence import EVERY_TOKEN, Inputs, Layout
 
 H3_VISUAL_SEGMENTS = ("cond", "ref_img")
@@ -65,7 +64,8 @@ def h3(inputs: Inputs) -> Layout:
         visual += [(start, stop) for start, stop, kind in segments if kind in H3_VISUAL_SEGMENTS]
     # The text encoder sees the references too, and puts thousands of their patches among the words.
     if tags is not None and tags.numel() == inputs.text:
-        visual += _runs_of(H3_VISUAL_TAG, tags.flatten().tolist())
+        patches = [(at, at + 1) for at, tag in enumerate(tags.flatten().tolist()) if tag == H3_VISUAL_TAG]
+        visual += merged(patches, inputs.text)
     return replace(_video_last(inputs, *inputs.model.patch_size), visual=tuple(visual))
 
 
@@ -105,12 +105,3 @@ def cosmos(inputs: Inputs) -> Layout:
 
 def _video_last(inputs: Inputs, *patch: int) -> Layout:
     return Layout(inputs.patches(*patch), None, other_lengths=frozenset([inputs.text]))
-
-
-def _runs_of(wanted: int, tags: list[int]) -> Iterator[tuple[int, int]]:
-    start = 0
-    for tag, run in itertools.groupby(tags):
-        stop = start + len(list(run))
-        if tag == wanted:
-            yield start, stop
-        start = stop
