@@ -31,7 +31,10 @@ def measure(recording: Path, sparsity: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    recordings.add_arguments(commands.add_parser("record"))
+    recorder = commands.add_parser("record")
+    recorder.add_argument("source", type=Path, help="a photograph or a clip")
+    recorder.add_argument("recording", type=Path, help="the safetensors file to write")
+    recorder.add_argument("--heads", type=int, nargs="+", help="the heads to keep of each recorded layer")
     measurer = commands.add_parser("measure")
     measurer.add_argument("recording", type=Path, help="a safetensors file")
     measurer.add_argument("--sparsity", type=float, default=0.9, help="of the sparse kernels")

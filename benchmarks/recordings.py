@@ -6,7 +6,6 @@ as 64 frames of 256 x 512, which are 16,384 tokens.
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import sys
 from collections.abc import Callable, Sequence
@@ -87,9 +86,3 @@ def _run_on_clip(path: Path) -> None:
     # In fp32, because a processor without bf16 instructions takes far longer in that type.
     model = AutoModel.from_pretrained(CLIP_MODEL, attn_implementation="sdpa", dtype=torch.float32)
     model.get_vision_features(_normalised(numpy.stack(frames)))
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, help="a photograph or a clip")
-    parser.add_argument("recording", type=Path, help="the safetensors file to write")
-    parser.add_argument("--heads", type=int, nargs="+", help="the heads to keep of each recorded layer")

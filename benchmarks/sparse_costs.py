@@ -4,37 +4,25 @@ from __future__ import annotations
 
 import argparse
 import functools
-import json
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from attention_patch import last_run
-from attention_patch.cli.bench import measure, output
 from attention_patch.cli.bench.cases import PRESETS, Case, parse_shape
-from attention_patch.cli.bench.contenders import MODES, Contender, baseline, ours
+from attention_patch.cli.bench.contenders import MODES, ours
 from attention_patch.kernels.testing import timing
 
-from .device import describe, find_device
+from .device import describe, find_device, timed
 
 MAX_ERROR = 0.05
 """On unit-normal inputs, the dense kernel meets this and no sparsity does."""
 ROUTING_KERNELS = ("rank_units", "select_units")
-ROUNDS = 5
-ROUND_MS = 40
 PROFILED_CALLS = 3
 
 
-def timed(case: Case, contenders: list[Contender], device: torch.device) -> dict[str, Any]:
-    result = measure.measure(case, [baseline(case, device), *contenders], device, ROUNDS, ROUND_MS, lambda: None)
-    print(output.table(result), flush=True)
-    return result
-
-
-def bound_cost(case: Case, sparsity: float, device: torch.device) -> dict[str, Any]:
+def bound_cost(case: Case, sparsity: float, device: torch.device) -> None:
     # It should skip nothing, so it is checked against exact attention.
     bounded = replace(ours("sla, max_error", sparsity=sparsity, max_error=MAX_ERROR, **MODES["sla"]), sparse=None)
     result = timed(case, [ours("sage2", **MODES["sage2"]), bounded], device)
@@ -45,25 +33,22 @@ def bound_cost(case: Case, sparsity: float, device: torch.device) -> dict[str, A
         assert run
         ratio = bounded_row["milliseconds"] / dense_row["milliseconds"]
         print(f"max_error {MAX_ERROR} takes {ratio:.3f} times as long as sage2, with {run.exact_share:.1%} exact.\n")
-        result |= {"max_error": MAX_ERROR, "times_sage2": ratio, "exact_share": run.exact_share}
-    return result
 
 
-def routing_cost(case: Case, sparsity: float, device: torch.device) -> dict[str, Any]:
+def routing_cost(case: Case, sparsity: float, device: torch.device) -> None:
     sparse = ours("sla", sparsity=sparsity, **MODES["sla"])
     result = timed(case, [sparse], device)
     if result["rows"][-1]["status"] != "timed" or device.type != "cuda":
-        return result
+        return
     kernels = kernel_milliseconds(functools.partial(sparse.attend, *case.make(device)))
     total = sum(kernels.values())
     for name, milliseconds in kernels.items():
         print(f"  {name[:40]:42}{milliseconds:9.3f} ms{milliseconds / total:8.1%}")
     if missing := [name for name in ROUTING_KERNELS if name not in kernels]:
         print(f"The profiler did not see {' or '.join(missing)}.")
-        return result | {"kernels": kernels}
+        return
     share = sum(kernels[name] for name in ROUTING_KERNELS) / total
     print(f"Ranking and selection take {share:.1%} of the call's time on the card.")
-    return result | {"kernels": kernels, "routing_share": share}
 
 
 def kernel_milliseconds(call: timing.Call) -> dict[str, float]:
@@ -80,17 +65,13 @@ def main() -> None:
     parser.add_argument("--sparsity", type=float, default=0.9)
     parser.add_argument("--shape", type=parse_shape, default=PRESETS["wan-480p"], help="for max_error")
     parser.add_argument("--long-shape", type=parse_shape, default=replace(PRESETS["long"], heads=2), help="for routing")
-    parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
     device = find_device()
-    results: dict[str, Any] = {**describe(device), "sparsity": arguments.sparsity}
-    print(f"{results['card']}, torch {results['torch']}, sparsity {arguments.sparsity}\n")
+    print("{card}, torch {torch}, sparsity {sparsity}\n".format(**describe(device), sparsity=arguments.sparsity))
     with torch.no_grad():
-        results["max_error"] = bound_cost(arguments.shape, arguments.sparsity, device)
+        bound_cost(arguments.shape, arguments.sparsity, device)
         # Last, because the profiler leaves every later launch slower.
-        results["routing"] = routing_cost(arguments.long_shape, arguments.sparsity, device)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1), "utf-8")
+        routing_cost(arguments.long_shape, arguments.sparsity, device)
 
 
 if __name__ == "__main__":

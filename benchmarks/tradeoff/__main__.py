@@ -15,27 +15,18 @@ from typing import Any
 
 import torch
 
-from attention_patch.cli.bench import measure
 from attention_patch.cli.bench.cases import PRESETS, Case, parse_shape, recorded_case
-from attention_patch.cli.bench.contenders import Contender, baseline
-from attention_patch.cli.bench.output import table as timing_table
+from attention_patch.cli.bench.contenders import Contender
 from attention_patch.kernels.call.validate import check_sparsity
 from tools.shapes.render import Clip
 
-from ..device import describe, find_device
+from ..device import ROUND_MS, describe, find_device, timed
 from ..head_errors import head_errors, print_errors
 from . import output
 from .curves import SPARSITIES, curves
 from .small_wan import psnrs
 
 FORMAT_VERSION = 1
-ROUNDS = 5
-
-
-def measure_speed(contenders: list[Contender], case: Case, device: torch.device, round_ms: float) -> dict[str, Any]:
-    result = measure.measure(case, [baseline(case, device), *contenders], device, ROUNDS, round_ms, lambda: None)
-    print(timing_table(result), end="\n\n", flush=True)
-    return result
 
 
 def measure_errors(contenders: list[Contender], case: Case, device: torch.device) -> dict[str, Any]:
@@ -67,7 +58,7 @@ def add_parts(results: dict[str, Any], arguments: argparse.Namespace, recordings
         known = results["curves"].setdefault(name, [])
         known += [contender.name for contender in curve if contender.name not in known]
     if arguments.speed:
-        results["speed"] = describe(device) | measure_speed(contenders, arguments.shape, device, arguments.round_ms)
+        results["speed"] = describe(device) | timed(arguments.shape, contenders, device, arguments.round_ms)
         yield
     for case in recordings:
         results["errors"][Path(case.inputs).stem] = describe(device) | measure_errors(contenders, case, device)
@@ -108,7 +99,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--no-peers", action="store_true", help="leave out comfy-kitchen")
     speed = parser.add_argument_group("with --speed")
     speed.add_argument("--shape", type=parse_shape, default=PRESETS["wan-480p"], help="BATCH,HEADS,TOKENS,HEAD_DIM")
-    speed.add_argument("--round-ms", type=float, default=40, help="for each contender in each round")
+    speed.add_argument("--round-ms", type=float, default=ROUND_MS, help="for each contender in each round")
     psnr = parser.add_argument_group("with --psnr")
     for name, default in asdict(Clip(videos=16)).items():
         psnr.add_argument(f"--{name}", type=int, default=default, help=f"by default {default}")

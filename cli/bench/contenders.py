@@ -65,11 +65,6 @@ def ours(name: str, **options: Any) -> Contender:
     return Contender(name, functools.partial(attention, **options), "ours", sparse)
 
 
-def baseline(case: Case, device: torch.device) -> Contender:
-    """cuDNN, or torch's own kernel where there is no card."""
-    return contenders(case, device, [], sparsity=0, peers=False)[0]
-
-
 def kitchen_sparse(name: str, **options: float) -> Iterator[Contender]:
     """comfy-kitchen's `sol_attn` with these options, or nothing where it cannot be imported."""
     if sol := _find("comfy_kitchen", "sol_attn"):
