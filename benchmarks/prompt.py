@@ -19,9 +19,9 @@ from tools.comfyui import wan
 from tools.comfyui.server import ComfyUI
 from tools.shapes import render
 
-from .comfyui import WAN_1_3B
 from .device import describe, find_device
 
+WAN_1_3B = wan.Size(dim=1536, ffn=8960, layers=30)
 VIDEO = wan.Video(832, 480, 81, steps=20)
 NODE_SPARSITY = wan.workflow(VIDEO, mode="sla")[wan.PATCH]["inputs"]["sparsity"]
 CLIP = render.Clip(videos=16)

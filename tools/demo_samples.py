@@ -46,22 +46,20 @@ def timed_sample(comfyui: ComfyUI, video: wan.Video, **patch: Any) -> wan.Sample
     return wan.sample(comfyui, wan.workflow(video, **patch))
 
 
-def compare(size: wan.Size, video: wan.Video, flags: Sequence[str] = (), patched: bool = True) -> None:
+def compare(size: wan.Size, video: wan.Video) -> None:
     """Fails unless each quantised mode ran on a bundled kernel or, without a GPU, on the reference."""
     on_gpu = torch.cuda.is_available()
     kernels = card_of(torch.device("cuda", 0)).architecture.kernels if on_gpu else {}
     backends = list(kernels) if on_gpu else ["reference"]
     lacks_plus_plus = on_gpu and PV.FP8_HALF not in kernels.get("mma", {})
-    patches = {
-        name: patch for name, patch in PATCHES.items() if patched and not (name == "sage2++" and lacks_plus_plus)
-    }
+    patches = {name: patch for name, patch in PATCHES.items() if not (name == "sage2++" and lacks_plus_plus)}
     with tempfile.TemporaryDirectory() as folder:
         base = Path(folder)
         wan.install_test_model(base, size)
         install(base)
         print("Starting ComfyUI", flush=True)
-        with ComfyUI(base, None if on_gpu else backends[0], flags) as comfyui:
-            print(f"ComfyUI {comfyui.ask('/system_stats')['system']['comfyui_version']} at {comfyui.url}", *flags)
+        with ComfyUI(base, None if on_gpu else backends[0]) as comfyui:
+            print(f"ComfyUI {comfyui.ask('/system_stats')['system']['comfyui_version']} at {comfyui.url}")
             print("Card:", comfyui.ask("/attention_patch/status")["card"]["label"])
             if not on_gpu:
                 print(

@@ -56,8 +56,9 @@ def test_the_version_is_the_same_everywhere(capsys):
 
 def test_the_benchmark_without_flags_gets_as_far_as_the_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["prompt"])
     with pytest.raises(SystemExit, match="torch found none"):
-        start("benchmarks.comfyui")
+        start("benchmarks.prompt")
 
 
 @pytest.mark.parametrize("flag", ["--suite", "--modes"])
