@@ -11,8 +11,12 @@ const RESULTS_KEPT = 5;
 const followed = new Set();
 let refreshing = Promise.resolve();
 let isRefreshWaiting = false;
+let isWatching = false;
 
+// Called once a node or the default mode may have results, so that other users' queue stays as it is.
 export function watchQueue() {
+  if (isWatching) return;
+  isWatching = true;
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = async function (number, data, ...others) {
     // Another pack may queue a prompt of its own.

@@ -1,10 +1,12 @@
 // The switch for every workflow. ComfyUI stores the value on the server, where nodes/default_mode.py reads it.
 import { app } from "../../scripts/app.js";
+import { watchQueue } from "./prompts.js";
 import { fetchStatus } from "./server.js";
 
 const VARIABLE = "ATTENTION_PATCH_DEFAULT";
 
-async function warnIfOverridden(_value, earlier) {
+async function onChange(value, earlier) {
+  if (value !== "off") watchQueue();
   // The front end also calls this as the page loads, with no earlier value.
   if (earlier === undefined) return;
   const status = await fetchStatus();
@@ -29,7 +31,7 @@ app.registerExtension({
       type: "combo",
       options: ["off", "auto", "dense", "sage2", "sage2++", "int8", "sla"],
       defaultValue: "off",
-      onChange: warnIfOverridden,
+      onChange,
     },
   ],
 });

@@ -7,7 +7,7 @@ import { drawNotices } from "./notices.js";
 import { drawPanel } from "./panels.js";
 import { COMPARE, LOADER, PATCH, REPORT, allPlaces } from "./places.js";
 import { follow, isFollowed, refreshResults, watchQueue } from "./prompts.js";
-import { refreshMachine } from "./server.js";
+import { machine, refreshMachine } from "./server.js";
 import { showSparseWidgets } from "./sparse_widgets.js";
 import { viewer } from "./views.js";
 
@@ -77,15 +77,15 @@ app.registerExtension({
   setup() {
     document.head.append(Object.assign(element("link"), { rel: "stylesheet", href: new URL("panels.css", import.meta.url) }));
     keepAcrossReloads();
-    watchQueue();
     for (const event of NEWS) api.addEventListener(event, refreshResults);
     // A new server may have another card, and a run may have timed the kernels.
     for (const event of ["reconnected", "attention_patch.ran"]) api.addEventListener(event, refreshMachine);
-    refreshMachine();
+    refreshMachine().then(() => machine.default?.mode && watchQueue());
     setInterval(drawAll, REDRAW_MS);
   },
   nodeCreated(node) {
     if (!(node.comfyClass in SIZES)) return;
+    watchQueue();
     addPanel(node);
     if (node.comfyClass === PATCH) setUpPatch(node);
     if (node.comfyClass === COMPARE) setUpCompare(node);
