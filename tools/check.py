@@ -1,4 +1,4 @@
-"""The test command: sets up, then runs ruff, clang-format, mypy and pytest. Other arguments go to pytest."""
+"""The test command: sets up, then runs ruff, clang-format, mypy, import-linter and pytest. Other arguments go to pytest."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ TEST_VARIABLES = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
 CLANG_FORMAT = "import clang_format; clang_format.clang_format()"
-"""Its script lies outside the virtual environment if the package is borrowed."""
+LINT_IMPORTS = "from importlinter.cli import lint_imports; raise SystemExit(lint_imports())"
+"""Their scripts lie outside the virtual environment if the packages are borrowed."""
 
 
 def check_cuda_format() -> int:
@@ -43,16 +44,24 @@ def check_cuda_format() -> int:
     return environment.run("-c", CLANG_FORMAT, "--dry-run", "--Werror", *sources)
 
 
-def check_types() -> subprocess.CompletedProcess[str]:
-    """mypy needs the package's folder to be a valid module name, which the checkout's may not be."""
+def check_source() -> dict[str, subprocess.CompletedProcess[str]]:
+    """mypy and import-linter need the package's folder to be a valid module name, which the checkout's may not be."""
     with tempfile.TemporaryDirectory() as folder:
         for name in (path.parent.name for path in ROOT.glob("*/__init__.py")):
             shutil.copytree(ROOT / name, Path(folder, "" if name in BESIDE_THE_PACKAGE else "attention_patch", name))
         for path in ROOT.glob("*.py"):
             shutil.copy(path, Path(folder, "attention_patch"))
-        options = ("--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(WORK / "mypy"))
-        command = [environment.PYTHON, "-m", "mypy", *options, "attention_patch", *BESIDE_THE_PACKAGE]
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        commands = {
+            "mypy": ("-m", "mypy", "--cache-dir", str(WORK / "mypy"), "attention_patch", *BESIDE_THE_PACKAGE),
+            "import-linter": ("-c", LINT_IMPORTS),
+        }
+        return {
+            name: subprocess.run(
+                [environment.PYTHON, *command], cwd=folder, capture_output=True, text=True, check=False
+            )
+            for name, command in commands.items()
+        }
 
 
 def run_tests(*options: str) -> int:
@@ -82,16 +91,17 @@ def main() -> int:
             environment.run("-m", "playwright", "install", "chromium")
 
     with ThreadPoolExecutor() as background:
-        type_check = background.submit(check_types)
+        source_checks = background.submit(check_source)
         codes = {
             "ruff": environment.run("-m", "ruff", "check", "."),
             "ruff format": environment.run("-m", "ruff", "format", "--check", "."),
             "clang-format": check_cuda_format(),
             "pytest": run_tests(*selection, *markers, *for_pytest),
         }
-    types = type_check.result()
-    print(types.stdout + types.stderr, end="")
-    codes["mypy"] = types.returncode
+    for name, check in source_checks.result().items():
+        codes[name] = check.returncode
+        if check.returncode:
+            print(check.stdout + check.stderr, end="")
     failed = [name for name, code in codes.items() if code]
     print(f"Failed: {', '.join(failed)}." if failed else "Every check passed.")
     return int(bool(failed))
