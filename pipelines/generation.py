@@ -30,7 +30,7 @@ class Generation(SamplingRun):
         """The scheduler's, which it makes anew for each generation."""
         self.passes = 0
         self.measures_speed_up = True
-        if self.gathers_units:
+        if self.gathers_units and timesteps is not None and len(timesteps) > 1:
             # The first step shows how many passes there really are.
             self.orders = token_orders.TokenOrders(token_orders.MAX_BYTES, cfg_passes=2)
         self._stopwatches: list[Stopwatch] = []

@@ -130,6 +130,7 @@ class ModelPatch:
         current.model_pass = model_pass.outer
         # The output is None after an error.
         if output is None:
+            model_pass.run.orders.clear()
             return
         if model_pass.stopwatch:
             model_pass.stopwatch.stop()

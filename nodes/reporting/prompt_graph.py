@@ -28,10 +28,10 @@ def upstream(*input_names: str) -> Prompt:
 
 
 def upstream_in(prompt: Prompt, start: str, *input_names: str) -> Prompt:
-    """A node, and those that it depends on through inputs of these names, or through any."""
+    """A node, and those that it depends on through inputs of these names, or through any. The nearest come first."""
     found, waiting = {}, [start]
     while waiting:
-        if (node_id := waiting.pop()) in prompt and node_id not in found:
+        if (node_id := waiting.pop(0)) in prompt and node_id not in found:
             found[node_id] = prompt[node_id]
             inputs = found[node_id]["inputs"]
             waiting += [link[0] for link in map(inputs.get, input_names or inputs) if is_link(link)]

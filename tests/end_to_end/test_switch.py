@@ -90,6 +90,17 @@ def test_a_guider_and_a_model_in_a_subgraph_are_patched(comfyui, switch):
     assert f"int8 on {BACKEND} x {CALLS}" in sample(comfyui, nodes)[1]
 
 
+def test_a_report_on_a_model_that_two_samplers_share_is_of_the_nearest(comfyui, switch):
+    switch("int8")
+    nodes = wan.workflow(VIDEO)
+    nodes["shift"] = {"class_type": "ModelSamplingSD3", "inputs": {"model": [wan.LOADER, 0], "shift": 3}}
+    late = nodes[wan.SAMPLER]["inputs"] | {"model": ["shift", 0], "latent_image": [wan.SAMPLER, 0], "steps": 1}
+    nodes["late"] = {"class_type": "KSampler", "inputs": late}
+    inputs = {"model": [wan.LOADER, 0], "samples": ["late", 0]}
+    outputs = comfyui.run(nodes | {"report": {"class_type": "AttentionPatchReport", "inputs": inputs}})
+    assert kernels(outputs["report"]["attention_report"][0]) == {f"int8 on {BACKEND}": CALLS / 2}
+
+
 def test_a_malformed_prompt_gets_comfyuis_own_error(comfyui, switch):
     switch("sla")
     with pytest.raises(RunError, match="class_type"):
