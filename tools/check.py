@@ -1,4 +1,4 @@
-"""The test command: sets up, then runs ruff, clang-format, mypy, import-linter and pytest. Other arguments go to pytest."""
+"""The test command: sets up, then runs the linters and pytest. Other arguments go to pytest."""
 
 from __future__ import annotations
 

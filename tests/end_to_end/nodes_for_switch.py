@@ -41,6 +41,8 @@ async def patched(_):
             for owner in (module, *(x for x in list(vars(module).values()) if isinstance(x, type))):
                 functions = {key: x for key, x in list(vars(owner).items()) if isinstance(x, type(patched))}
                 found += [key for key, x in functions.items() if "attention-patch" in x.__code__.co_filename]
+    # ComfyUI itself imports these, from the stand-in.
+    found = [key for key in found if not key.startswith("sageattn")]
     return web.json_response(found)
 
 
