@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import time
 from typing import Any
+from unittest import mock
 
 import torch
 from comfy.latent_formats import Wan21
@@ -18,11 +21,12 @@ class RandomConditioning(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [io.Int.Input("seed"), io.Int.Input("width", default=4096, max=4096, optional=True)]
+        inputs.append(io.Int.Input("tokens", default=512, optional=True))
         return io.Schema("RandomConditioning", inputs=inputs, outputs=[io.Conditioning.Output()])
 
     @classmethod
-    def execute(cls, seed: int, width: int = 4096) -> io.NodeOutput:
-        return io.NodeOutput([[torch.randn(1, 512, width, generator=torch.Generator().manual_seed(seed)), {}]])
+    def execute(cls, seed: int, width: int = 4096, tokens: int = 512) -> io.NodeOutput:
+        return io.NodeOutput([[torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(seed)), {}]])
 
 
 class WithoutVAEScaling(io.ComfyNode):
@@ -38,19 +42,34 @@ class WithoutVAEScaling(io.ComfyNode):
 
 
 class TimeSteps(io.ComfyNode):
-    """`run` only keeps ComfyUI from answering out of its cache."""
+    """`run` only keeps ComfyUI from answering out of its cache. `real_steps` overrule those that a forecast chooses."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [io.Model.Input("model"), io.String.Input("run")]
+        inputs = [io.Model.Input("model"), io.String.Input("run"), io.String.Input("real_steps", optional=True)]
         return io.Schema("TimeSteps", inputs=inputs, outputs=[io.Model.Output()])
 
     @classmethod
-    def execute(cls, model: Any, run: str) -> io.NodeOutput:
+    def execute(cls, model: Any, run: str, real_steps: str = "") -> io.NodeOutput:
         timed = model.clone()
         timed.add_wrapper(WrappersMP.OUTER_SAMPLE, _time_steps)
         timed.add_wrapper(WrappersMP.SAMPLER_SAMPLE, _time_start)
+        if real_steps:
+            timed.add_wrapper(WrappersMP.OUTER_SAMPLE, functools.partial(_keep_to, list(map(int, real_steps.split()))))
         return io.NodeOutput(timed)
+
+
+def _keep_to(real_steps: list[int], executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """The planner still does all its work, so that its time counts."""
+    (module,) = (module for name, module in list(sys.modules.items()) if name.endswith(".runtime.forecast.planner"))
+    plan = module.Planner.next_real
+
+    def next_real(planner: Any, known: Any = ()) -> int:
+        planned = plan(planner, known)
+        return next((step for step in real_steps if step > (known or planner.known)[-1]), planned)
+
+    with mock.patch.object(module.Planner, "next_real", next_real):
+        return executor(*args, **kwargs)
 
 
 def _time_start(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,6 +92,20 @@ def _time_steps(executor: Any, *args: Any, **kwargs: Any) -> Any:
     return executor(*args[:5], after_step, *args[6:], **kwargs)
 
 
+class CopyInput(io.ComfyNode):
+    """EasyCache adds to the model's input in place. In fp32, as on a CPU, that is ComfyUI's own latent."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("CopyInput", inputs=[io.Model.Input("model")], outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: Any) -> io.NodeOutput:
+        model = model.clone()
+        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, lambda run, x, *args, **kwargs: run(x.clone(), *args, **kwargs))
+        return io.NodeOutput(model)
+
+
 class StepEnds(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -85,7 +118,7 @@ class StepEnds(io.ComfyNode):
 
 class StandIns(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [RandomConditioning, WithoutVAEScaling, TimeSteps, StepEnds]
+        return [RandomConditioning, WithoutVAEScaling, TimeSteps, CopyInput, StepEnds]
 
 
 async def comfy_entrypoint() -> StandIns:

@@ -17,8 +17,8 @@ from attention_patch.cli.install import install
 
 from ..comfyui import wan
 from ..comfyui.server import ComfyUI
-from . import scenes
-from .model import FILE, TEXT_WIDTH
+from . import scenes, textures
+from .model import FILE, TEXT_WIDTH, TEXTURES_FILE
 
 LABEL_WIDTH = 210
 
@@ -29,10 +29,15 @@ class Clip:
     steps: int = 20
     videos: int = 1
     seed: int = 0
+    pixels: int = scenes.PIXELS
+    sampler: str = "euler"
+    prompt: str | None = None
+    """One of the second model's. Without one, the demo's model runs."""
+    cfg: float = 1
 
 
 def install_demo_model(base: Path, *more_models: Path) -> None:
-    for file in (FILE, *more_models):
+    for file in (FILE, TEXTURES_FILE, *more_models):
         shutil.copy(file, base / "models" / "diffusion_models")
 
 
@@ -50,15 +55,17 @@ def serve(*more_models: Path, backend: str | None = None) -> Iterator[ComfyUI]:
 
 def workflow(clip: Clip, model: str = FILE.name, **patch: Any) -> dict[str, Any]:
     """A latent frame stands for four of Wan's, and a pixel for four."""
-    nodes = wan.workflow(wan.Video(4 * scenes.PIXELS, 4 * scenes.PIXELS, 4 * clip.frames - 3, clip.steps), **patch)
+    nodes = wan.workflow(wan.Video(4 * clip.pixels, 4 * clip.pixels, 4 * clip.frames - 3, clip.steps), **patch)
     nodes[wan.LOADER] = {
         "class_type": "AttentionPatchLoader",
-        "inputs": {"unet_name": model, "weight_dtype": "default"},
+        "inputs": {"unet_name": TEXTURES_FILE.name if clip.prompt else model, "weight_dtype": "default"},
     }
     nodes[wan.LATENT]["inputs"]["batch_size"] = clip.videos
-    nodes[wan.SAMPLER]["inputs"]["seed"] = clip.seed
+    nodes[wan.SAMPLER]["inputs"] |= {"seed": clip.seed, "sampler_name": clip.sampler, "cfg": clip.cfg}
     for prompt in (wan.POSITIVE, wan.NEGATIVE):
-        nodes[prompt]["inputs"]["width"] = TEXT_WIDTH
+        nodes[prompt]["inputs"] |= {"width": TEXT_WIDTH, "tokens": textures.PROMPT_TOKENS}
+    nodes[wan.POSITIVE]["inputs"]["seed"] = textures.PROMPTS.get(clip.prompt or "", 1)
+    nodes[wan.NEGATIVE]["inputs"]["seed"] = textures.NO_PROMPT
     nodes["save"]["inputs"]["samples"] = ["unscaled", 0]
     return nodes | {"unscaled": {"class_type": "WithoutVAEScaling", "inputs": {"samples": [wan.SAMPLER, 0]}}}
 
