@@ -90,6 +90,7 @@ def _add_run(runner: argparse.ArgumentParser) -> None:
         help="for every Attention Patch, which is added if there is none: auto, dense, sage2, sage2++, int8 or sla",
     )
     runner.add_argument("--sparsity", type=float, help="for every Attention Patch, from 0 to 0.98")
+    runner.add_argument("--forecast", type=float, help="for every Attention Patch, from 0, which is off, to 1")
     runner.add_argument(
         "--set",
         action="append",

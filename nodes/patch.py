@@ -15,7 +15,19 @@ from .hook import wrappers
 from .reporting import prompt_graph
 from .reporting.shown_patch import ShownPatch
 
-ALIASES = ("sage", "sage attention", "sageattention", "sla", "sparse", "sparse attention", "flash attention", "faster")
+ALIASES = (
+    "sage",
+    "sage attention",
+    "sageattention",
+    "sla",
+    "sparse",
+    "sparse attention",
+    "flash attention",
+    "faster",
+    "forecast",
+    "cache",
+    "skip steps",
+)
 SCHEDULE_INPUTS = ("sparse_start", "sparse_end", "dense_blocks")
 
 
@@ -23,12 +35,23 @@ class AttentionPatch(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         model = io.Model.Input("model", tooltip="The model to speed up. Other branches from its loader stay unpatched.")
+        forecast = io.Float.Input(
+            "forecast",
+            default=Settings.forecast,
+            min=0.0,
+            max=1.0,
+            step=0.01,
+            display_mode=io.NumberDisplay.slider,
+            optional=True,
+            tooltip="Forecasts some steps from the others, so that the model runs less often, in any mode. Higher is"
+            " faster, and changes the video more. 0 is off. Try 0.5 first.",
+        )
         return io.Schema(
             node_id="AttentionPatch",
             display_name="Attention Patch",
             category="model/patch",
             description="Runs the model's attention on faster Sage or sparse (SLA) kernels, and shows what really ran.",
-            inputs=[model, *setting_inputs()],
+            inputs=[model, *setting_inputs(), forecast],
             outputs=[io.Model.Output(tooltip="The patched model, for the sampler.")],
             hidden=[io.Hidden.unique_id],
             # Or two such nodes with the same inputs would share one result, and one of them would show nothing.

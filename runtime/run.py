@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +15,8 @@ from ..kernels.dispatch import PreparedCall, Result
 from ..kernels.errors import KernelError
 from ..kernels.planner.machine import machine_of
 from ..kernels.planner.plan import Refusal, gathers_units
+from .forecast.forecaster import Forecaster
+from .forecast.shares import Shares
 from .model_pass import OTHER_ATTENTION, ModelPass, Place, SelfAttention
 from .report import unpatched
 from .report.call_stats import CallStats, Ticket
@@ -56,6 +58,7 @@ class SamplingRun:
         self.gathers_units = is_default_sla and gathers_units(machine_of(device))
         """Only such kernels keep token orders, measure their error, and take the share as data."""
         self.orders = TokenOrders()
+        self.forecaster: Forecaster | None = None
         self.stats = CallStats()
         self.measures_speed_up = False
         self.wants_sparse = False
@@ -65,9 +68,23 @@ class SamplingRun:
         """One of `nan_trace.CAUSES`."""
         self.seconds = 0.0
 
+    def start_forecast(
+        self, sigmas: Sequence[float], flow_sigmas: Sequence[float], breaks: Collection[int] = ()
+    ) -> Forecaster:
+        """`sigmas` are those that `step` gets, and `flow_sigmas` the same as a flow model would have them."""
+        self.forecaster = Forecaster(self.settings.forecast, flow_sigmas, breaks)
+        if self.gathers_units and self.forecaster.is_active:
+            steps = (self.schedule.at(sigma, sigmas) for sigma in sigmas[:-1])
+            self.forecaster.shares = Shares(
+                {x.number: 1 - x.sparsity for x in steps if x.why_dense != OUTSIDE_SCHEDULE}
+            )
+        return self.forecaster
+
     def step(self, sigma: float | None = None, sigmas: Sequence[float] = ()) -> Step:
         """`sigmas` are those of the sampler's own steps, and the one at which it ends."""
         step = Step(self.settings.sparsity) if sigma is None else self.schedule.at(sigma, sigmas)
+        if self.forecaster and self.forecaster.shares and (share := self.forecaster.shares.share):
+            return step._replace(sparsity=1 - share)
         # A model that was trained with SLA is sparse at every step.
         return step._replace(sparsity=self.settings.sparsity, why_dense=None) if self.branches else step
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 from ..kernels.call.spec import MODES, SKIPPED
@@ -31,6 +32,7 @@ class Settings:
     sparse_start: float = 0.0
     sparse_end: float = 1.0
     dense_blocks: BlockRanges = ()
+    forecast: float = 0.0
 
     @classmethod
     def read(cls, dense_blocks: str = "", **inputs: Any) -> Settings:
@@ -39,11 +41,16 @@ class Settings:
         check_choice("mode", given.mode, MODES)
         check_choice("skipped", given.skipped, SKIPPED_OPTIONS)
         check_choice("references", given.references, REFERENCES_OPTIONS)
+        if isinstance(given.forecast, bool) or not isinstance(given.forecast, Real) or not 0 <= given.forecast <= 1:
+            raise ValueError(f"forecast must be a number from 0, which is off, to 1; got {given.forecast!r}")
         start, end = given.sparse_start, given.sparse_end
         if not 0 <= start <= end <= 1:
             raise ValueError(f"sparse_start ({start}) and sparse_end ({end}) must be in order, within 0 to 1")
         return replace(
-            given, sparsity=check_sparsity(given.sparsity), max_error=check_max_error(given.max_error) or 0.0
+            given,
+            forecast=float(given.forecast),
+            sparsity=check_sparsity(given.sparsity),
+            max_error=check_max_error(given.max_error) or 0.0,
         )
 
     @property

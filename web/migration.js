@@ -6,7 +6,7 @@ import { app } from "../../scripts/app.js";
 const FORMAT_1 = { max_error: 0, references: "exact" };
 
 function migrateWidgets(node, values) {
-  for (const [name, value] of Object.entries(FORMAT_1)) {
+  for (const [name, value] of Object.entries({ ...FORMAT_1, forecast: 0 })) {
     const index = node.widgets.findIndex((widget) => widget.name === name);
     // By type, because some front ends saved the status panel's empty text after the last input.
     if (index >= 0 && typeof values[index] !== typeof value) node.widgets[index].value = value;

@@ -34,6 +34,8 @@ class Batch:
         self.workflow = copy.deepcopy(self._original)
 
         self._apply_mode(arguments.mode, arguments.sparsity)
+        if arguments.forecast is not None:
+            patches.set_forecast(self.workflow, arguments.forecast, types)
         assigned = {assign(self.workflow, assignment, types) for assignment in arguments.set}
         modes = [self.workflow[node_id]["inputs"].get("mode") for node_id in patches.patch_ids(self.workflow)]
         if arguments.sparsity is not None and "sla" not in modes:

@@ -1,4 +1,4 @@
-"""`--mode` and `--sparsity`: sets them on the workflow's patches, and adds patches to a workflow that has none."""
+"""`--mode` and the sliders: sets them on the workflow's patches, and adds patches to a workflow that has none."""
 
 from __future__ import annotations
 
@@ -26,6 +26,14 @@ def set_on_patches(workflow: Workflow, name: str, value: object) -> None:
         raise RunError(f"--{name} needs an Attention Patch node, and this workflow has none. --mode sla adds one")
     for node_id in patch_ids(workflow):
         workflow[node_id]["inputs"][name] = value
+
+
+def set_forecast(workflow: Workflow, value: float, types: NodeTypes) -> None:
+    """ComfyUI ignores an input that a node does not have."""
+    for node_id in patch_ids(workflow):
+        if "forecast" not in types.require(workflow[node_id]["class_type"]):
+            raise RunError(f"--forecast: node {label(workflow, node_id)} has no such input on this server")
+    set_on_patches(workflow, "forecast", value)
 
 
 def spell_out(node: dict[str, Any], types: NodeTypes) -> None:

@@ -31,6 +31,8 @@ class Coverage:
     """What the model calls for attention, while the run lasts."""
     blocks: set[int] = field(default_factory=set)
     """The transformer blocks that ran. A cache node may skip some."""
+    latest_blocks: set[int] = field(default_factory=set)
+    """Those that have run since this was emptied."""
     attended: set[int] = field(default_factory=set)
     """Those whose self-attention arrived."""
     has_square_call: bool = False
@@ -53,6 +55,7 @@ class Coverage:
         for number in ran - self.attended - self.replaced.keys():
             self.replaced[number] = _replaced_layer(modules[number])
         self.blocks |= ran
+        self.latest_blocks |= ran
         # A declined call may end in sageattention too.
         took_all = all(is_own(kernel) for kernel, _ in list(run.stats.calls))
         if (latest := last_run()) and latest is not before and took_all:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ class Override:
     """Its key in `transformer_options`."""
     repeats_passes = True
     """Whether a pass that went wrong may run again, to find out where."""
+    latent_shapes: Sequence[Sequence[int]] = ()
+    """Of the running sampler's video, and of its audio if it has any."""
 
     def __init__(self, settings: Settings, model_sampling: Any, device: torch.device, earlier: Any = None) -> None:
         self.settings = settings

@@ -14,7 +14,7 @@ from ...runtime.report.run_report import UNFINISHED
 from .. import host_patches
 from ..models import linear_branches
 from ..models.locator import Locator
-from . import memory_compiler, order_memory
+from . import forecasting, memory_compiler, order_memory
 from .hooked_pass import HookedPass, catching_stray_calls
 from .host import SLOT
 from .override import Override
@@ -28,9 +28,16 @@ def attach(model: Any, override: Override) -> None:
     model.model_options.setdefault("transformer_options", {})[override.slot] = override
     model.set_attachments(KEY, override)
     model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, functools.partial(_sample, override))
-    for kind, wrapper in ((WrappersMP.PREPARE_SAMPLING, _prepare_sampling), (WrappersMP.APPLY_MODEL, _apply_model)):
+    wrappers = {
+        WrappersMP.PREPARE_SAMPLING: functools.partial(_prepare_sampling, override),
+        WrappersMP.APPLY_MODEL: functools.partial(_apply_model, override),
+    }
+    if override.settings.forecast:
+        wrappers |= forecasting.wrappers(override)
+    for kind in model.wrappers.keys() - {WrappersMP.OUTER_SAMPLE}:
         model.remove_wrappers_with_key(kind, KEY)
-        model.add_wrapper_with_key(kind, KEY, functools.partial(wrapper, override))
+    for kind, wrapper in wrappers.items():
+        model.add_wrapper_with_key(kind, KEY, wrapper)
 
 
 def detach(model: Any) -> None:
@@ -50,11 +57,11 @@ def _sample(
     branches, is_latest = model.attachments.get(linear_branches.ATTACHMENT), model.attachments.get(KEY) is override
     run = override.begin(model.get_model_object("model_sampling"), model.load_device, branches)
     override.coverage.hook = hook_of(guider, override.slot)
+    override.latent_shapes = kwargs.get("latent_shapes") or [noise.shape]
     if is_latest:
         run.warnings += verdict.max_error_warnings(run)
         if run.gathers_units:
-            shapes = kwargs.get("latent_shapes") or [noise.shape]
-            run.orders = order_memory.orders_for(guider, shapes, sigmas.tolist(), run.schedule)
+            run.orders = order_memory.orders_for(guider, override.latent_shapes, sigmas.tolist(), run.schedule)
     override.announce(guider, is_latest)
     started, finished = time.perf_counter(), False
     try:

@@ -11,6 +11,7 @@ from ...kernels.cards import Card
 from ..run import SamplingRun
 from ..schedule import EARLY_STEP
 from ..settings import Settings
+from . import forecast_report
 from .call_stats import Row
 from .nan_trace import CAUSES
 from .sparse_work import SparseWork, finite_mean
@@ -32,7 +33,7 @@ def report(card: Card, settings: Settings | None, runs: Sequence[SamplingRun], *
     # The slider is a mean over these steps too.
     shares += [1.0] * sum(row["calls"] for row in kernels if (row["reason"] or "").startswith(EARLY_STEP))
     cause = next((run.not_finite for run in runs if run.not_finite), None)
-    facts = {
+    facts: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "card": {"name": card.name, "family": card.family},
         "settings": settings and asdict(settings) | {"dense_blocks": list(map(list, settings.dense_blocks))},
@@ -40,6 +41,7 @@ def report(card: Card, settings: Settings | None, runs: Sequence[SamplingRun], *
         "sparsity_reached": _rounded(finite_mean(1 - share for share in shares)),
         "measured_error": _measured_error(works),
         **_speed_up(runs),
+        "forecast": forecast_report.facts_of([run.forecaster for run in runs if run.forecaster]),
         "sampling_seconds": round(sum(run.seconds for run in runs), 4),
         "warnings": list(dict.fromkeys([*warnings, *(text for run in runs for text in run.warnings)])),
         "not_finite": cause and {"cause": cause, "inputs_already_were": "inputs" in cause, "advice": CAUSES[cause]},
@@ -47,8 +49,15 @@ def report(card: Card, settings: Settings | None, runs: Sequence[SamplingRun], *
     own_kernels = [row["kernel"] for row in kernels if is_own(row["kernel"])]
     is_unfinished = any(UNFINISHED in run.warnings for run in runs)
     host = runs[0].host if runs else ""
-    first_line = UNFINISHED if is_unfinished else summary(facts, own_kernels, host)
-    return facts | {"summary": first_line, "lines": _lines(facts, host)}
+    first_line, lines = summary(facts, own_kernels, host), _lines(facts, host)
+    if is_unfinished:
+        first_line = UNFINISHED
+    elif forecast := facts["forecast"]:
+        sentence = forecast_report.sentence(forecast, _duration(forecast["seconds_saved"]))
+        lines.append(sentence if forecast["reason"] else f"{sentence} The real ones were {forecast['real_steps']}.")
+        if not forecast["reason"] and not facts["not_finite"]:
+            first_line = f"{sentence} {first_line.replace('Nothing was sped up', 'Attention was not sped up')}"
+    return facts | {"summary": first_line, "lines": lines}
 
 
 def _speed_up(runs: Sequence[SamplingRun]) -> dict[str, float | None]:

@@ -40,6 +40,8 @@ def plain_image(kind):
         (plain_image("PNG")[:20], [], "image"),
         (b"\0\0\0\x20ftypisom" + bytes(40), [], "cut short"),
         (sampling(), ["--sparsity", "0.5"], "this workflow has none"),
+        (sampling(), ["--forecast", "0.5"], "this workflow has none"),
+        (sampling(), ["--mode", "auto", "--forecast", "0.5"], "has no such input on this server"),
         ({"1": node("LoadImage", image="example.png")}, ["--mode", "sla"], "no place for an Attention Patch"),
         ({"1": node("LoadImage", image="example.png")}, ["--count", "2"], "needs a seed"),
         (sampling(), ["--set", "steps=3"], "NODE.INPUT=VALUE"),

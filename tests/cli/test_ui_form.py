@@ -51,6 +51,7 @@ OBJECT_INFO = {
             "sparse_start": ["FLOAT", {"default": 0.0}],
             "max_error": ["FLOAT", {"default": 0.05}],
             "references": [["sparse", "exact"]],
+            "forecast": ["FLOAT", {"default": 0.0}],
         },
     ),
 }
@@ -115,7 +116,7 @@ def test_a_plain_graph():
     assert saved == before
 
 
-FORMAT_1_PATCH = {"mode": "sla", "sparse_start": 0.2, "max_error": 0, "references": "exact"}
+FORMAT_1_PATCH = {"mode": "sla", "sparse_start": 0.2, "max_error": 0, "references": "exact", "forecast": 0}
 LORA = {"on": True, "lora": "a", "strength": 0.5}
 
 
@@ -147,8 +148,8 @@ LORA = {"on": True, "lora": "a", "strength": 0.5}
         ("AttentionPatch", ["sla", 0.1, ""], FORMAT_1_PATCH | {"sparse_start": 0.1}),
         (
             "AttentionPatch",
-            ["sla", 0, 0.1, "sparse"],
-            {"mode": "sla", "sparse_start": 0, "max_error": 0.1, "references": "sparse"},
+            ["sla", 0, 0.1, "sparse", ""],
+            {"mode": "sla", "sparse_start": 0, "max_error": 0.1, "references": "sparse", "forecast": 0},
         ),
     ],
 )

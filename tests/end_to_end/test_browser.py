@@ -15,7 +15,7 @@ from tools.comfyui import wan
 
 pytestmark = ON_SERVER["pinned"]
 SPARSE_WIDGETS = ["sparsity", "sparse_start", "sparse_end", "dense_blocks", "skipped", "regroup"]
-ADDED_WIDGETS = ["max_error", "references"]
+ADDED_WIDGETS = ["max_error", "references", "forecast"]
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_add_wire_set_queue_read_save_and_reload(editor, comfyui):
     ):
         editor.wire(source, target, slot)
     expect(editor.part("badge")).to_have_text(comfyui.ask("/attention_patch/status")["card"]["label"])
-    assert editor.visible_widgets(patch) == ["mode", "strict", "status"]
+    assert editor.visible_widgets(patch) == ["mode", "strict", "forecast", "status"]
 
     editor.choose_mode(patch, "sla")
     expect(editor.part("forecast")).to_contain_text(f"sla runs on {BACKEND}")
@@ -75,7 +75,7 @@ def test_add_wire_set_queue_read_save_and_reload(editor, comfyui):
     editor.choose_mode(patch, "int8")
     prompt, saved = editor.prompt(), editor.do("return app.graph.serialize();")
     stored = {node["type"]: node.get("widgets_values") or [] for node in saved["nodes"]}
-    assert stored["AttentionPatch"] == ["int8", sparsity, 0.2, 1, "", "auto", True, False, 0, Settings.references]
+    assert stored["AttentionPatch"] == ["int8", sparsity, 0.2, 1, "", "auto", True, False, 0, Settings.references, 0]
     assert (
         stored["AttentionPatchReport"] == []
         and f"on {BACKEND}" not in json.dumps(saved)
@@ -85,7 +85,7 @@ def test_add_wire_set_queue_read_save_and_reload(editor, comfyui):
     comfyui.fetch("/tests/card", {"name": "Another machine's card", "sm": 86})
     editor.open().do("await app.loadGraphData(a[0]);", saved)
     expect(editor.part("badge")).to_contain_text("Another machine's card")
-    assert editor.prompt() == prompt and editor.visible_widgets(patch) == ["mode", "strict", "status"]
+    assert editor.prompt() == prompt and editor.visible_widgets(patch) == ["mode", "strict", "forecast", "status"]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_stored_workflows_keep_their_settings(editor):
     saved, api = recorded(f"workflows/{name}"), recorded(f"workflows/api/{name}")
     wanted = copy.deepcopy(api)
     for patch in ("2", "5"):
-        wanted[patch]["inputs"] |= {"max_error": 0, "references": "exact"}
+        wanted[patch]["inputs"] |= {"max_error": 0, "references": "exact", "forecast": 0}
     editor.do("await app.loadGraphData(a[0]);", saved)
     assert editor.prompt() == wanted
     editor.do("await app.loadGraphData(app.graph.serialize());")

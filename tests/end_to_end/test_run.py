@@ -48,6 +48,11 @@ def test_it_shows_progress_saves_the_outputs_and_prints_the_report(run, tmp_path
     assert code == 0 and "cache" in out and len(list((tmp_path / "output").iterdir())) == 2
 
 
+def test_forecast_is_set_and_its_line_is_printed(run):
+    code, out, _ = run(patched(), "--mode", "dense", "--forecast", "0.5")
+    assert code == 0 and "No step was forecast: the first 3 steps and the last are always real." in out
+
+
 def test_set_by_id_title_and_class_with_json(run, tmp_path):
     nodes = patched()
     nodes[wan.LATENT]["_meta"] = {"title": "Size v1.0"}

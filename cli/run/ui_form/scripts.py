@@ -81,7 +81,7 @@ def migrate(node: Node, values: dict[str, Any]) -> dict[str, Any]:
     """The changes that scripts make to saved values."""
     values = dict(values)
     if node.type == PATCH:
-        for name, absent in PATCH_FORMAT_1.items():
+        for name, absent in (PATCH_FORMAT_1 | {"forecast": 0}).items():
             # Some editors saved the status panel's empty text after the last input.
             if values.get(name) in (None, ""):
                 values[name] = absent

@@ -23,7 +23,7 @@ def text_to_video() -> Template:
         "hunyuan_text_to_video",
         "HunyuanVideo",
         "Text to video",
-        f"Write a prompt and press **Run** for three seconds of video at 480p.\n\n{parts.TRY_SLA}",
+        f"Write a prompt and press **Run** for three seconds of video at 480p.\n\n{parts.TRY_FORECAST}",
         [
             [Group("Models", model, clip, vae)],
             [Group("Prompt", text, guided), Group("Video size", latent)],

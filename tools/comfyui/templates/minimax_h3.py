@@ -14,7 +14,7 @@ def text_to_video() -> Template:
         "minimax_h3_text_to_video",
         "MiniMax H3",
         "Text to video, with sound",
-        f"Describe the picture and the sound, and press **Run** for five seconds of video.\n\n{parts.TRY_SLA}",
+        f"Describe the picture and the sound, and press **Run** for five seconds of video.\n\n{parts.TRY_FORECAST}",
         _columns([], prompt=parts.BOAT_WITH_SOUND, width=864, height=480),
     )
 
@@ -31,7 +31,7 @@ def image_to_video() -> Template:
         "Image to video, with sound",
         "Choose a first frame, describe what happens and how it sounds, and press **Run** for five seconds of video."
         " The prompt calls the picture `<Picture 1>`. It is cropped to **Video size**, whose sides must be multiples"
-        f" of 32.\n\n{parts.TRY_SLA}",
+        f" of 32.\n\n{parts.TRY_FORECAST}",
         _columns(
             [Group("Image", image, cropped, measured)],
             prompt=f"The video opens on <Picture 1>. {parts.COMES_TO_LIFE_WITH_SOUND}",

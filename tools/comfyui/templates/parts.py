@@ -17,6 +17,10 @@ TRY_SLA = (
     " changes the video more. `dense` is exact. The seed is fixed, so you can compare them."
     " **Attention Report** shows what really ran."
 )
+TRY_FORECAST = (
+    f"{TRY_SLA}\n\n`forecast` is off. At 0.5 the patch forecasts some of the steps from the others, so the model runs"
+    " less often. Higher is faster, and changes the video more. It works in every mode."
+)
 
 
 def prompt(id: int, clip: Node, text: str) -> Node:

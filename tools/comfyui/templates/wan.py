@@ -31,7 +31,7 @@ def text_to_video() -> Template:
         "wan21_text_to_video",
         "Wan 2.1 1.3B",
         "Text to video",
-        f"Write a prompt and press **Run** for five seconds of video at 480p.\n\n{parts.TRY_SLA}",
+        f"Write a prompt and press **Run** for five seconds of video at 480p.\n\n{parts.TRY_FORECAST}",
         [
             [Group("Models", model, clip, vae)],
             [Group("Prompt", positive, negative), Group("Video size", latent)],
@@ -127,7 +127,7 @@ def image_to_video() -> Template:
         "Wan 2.2 14B",
         "Image to video",
         "Choose a first frame, say what happens next, and press **Run** for five seconds of video.\n\n"
-        f"Two models share the steps, and each has a patch of its own.\n\n{parts.TRY_SLA}",
+        f"Two models share the steps, and each has a patch of its own.\n\n{parts.TRY_FORECAST}",
         [
             [Group("Models", high_model, low_model, clip, vae)],
             [Group("Image and video size", image, start), Group("Prompt", positive, negative)],

@@ -1,0 +1,1 @@
+"""Forecasts some of a sampler's steps from the others, so that the model runs less often."""
