@@ -17,6 +17,7 @@ from ..runtime.report.run_report import report
 from ..runtime.report.stopwatch import Stopwatch
 from ..runtime.run import SamplingRun
 from ..runtime.settings import Settings
+from .forecasting import StepForecast
 from .timesteps import share_left
 
 MAX_UNREAD_PASSES = 256
@@ -29,6 +30,7 @@ class Generation(SamplingRun):
         self.timesteps = timesteps
         """The scheduler's, which it makes anew for each generation."""
         self.passes = 0
+        self.forecast: StepForecast | None = None
         self.measures_speed_up = True
         if self.gathers_units and timesteps is not None and len(timesteps) > 1:
             # The first step shows how many passes there really are.
@@ -50,6 +52,12 @@ class Generation(SamplingRun):
                 self._stopwatches.append(stopwatch)
             if self.passes % MAX_UNREAD_PASSES == 0:
                 self._read()
+
+    def end(self) -> None:
+        """Lets go of what only a later step could use."""
+        self.orders.clear()
+        if self.forecast:
+            self.forecast.end()
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from ..runtime.model_pass import CROSS_ATTENTION, NOT_VIDEO, UNLOCATED, current
 from ..runtime.report import verdict
 from ..runtime.report.stopwatch import Stopwatch, can_time
 from .families import Family, family_of, numbered_blocks, uncompiled
+from .forecasting import StepForecast
 from .generation import Generation
 from .interception import Site
 from .model_pass import Caller, PipelinePass, VideoAttention
@@ -28,6 +30,7 @@ from .timesteps import as_sigmas
 if TYPE_CHECKING:
     from .patch import Patch
 
+NO_FORECAST = "No step was forecast: that needs one of the listed models, and the scheduler that makes its timesteps."
 NEVER_CALLED = (
     "Never called: no call of torch's scaled_dot_product_attention came from {}."
     " If it has another attention backend, call set_attention_backend('native') on it."
@@ -52,8 +55,9 @@ class _Hook:
 
 
 class ModelPatch:
-    def __init__(self, model: Module, patch: Patch) -> None:
-        self.model, self.patch = model, patch
+    def __init__(self, model: Module, outer: Module, patch: Patch) -> None:
+        """`outer` is what the pipeline calls: the model, or a wrapper around it."""
+        self.model, self._outer, self.patch = model, weakref.ref(outer), patch
         self._family = family_of(model)
         self._parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
         self._blocks = len({number for number, _ in numbered_blocks(model)}) if self._family else 0
@@ -92,7 +96,7 @@ class ModelPatch:
             site.repair()
         device = next((x.device for x in _tensors((args, kwargs))), torch.device("cpu"))
         model_pass = PipelinePass(self.patch.generation_on(device), self._blocks, id(self))
-        if self._family and self.patch.settings.mode == "sla":
+        if self._family and (self.patch.settings.mode == "sla" or self.patch.settings.forecast):
             # Bad inputs are the model's to report. Those of another release of diffusers leave the pass dense.
             with contextlib.suppress(AttributeError, IndexError, KeyError, TypeError, ValueError):
                 self._read_inputs(self._family, args, kwargs, model_pass, device)
@@ -112,9 +116,11 @@ class ModelPatch:
         model_pass: PipelinePass,
         device: torch.device,
     ) -> None:
-        given = {x.name: x.default for x in self._parameters if x.default is not x.empty}
-        given |= {x.name: value for x, value in zip(self._parameters, args, strict=False)} | kwargs
-        sigma, sigmas = as_sigmas(float(torch.as_tensor(family.timestep(given)).max()), self.patch.scheduler())
+        given, generation = self._named(args, kwargs), model_pass.generation
+        sigma, sigmas = self._sigmas(args, kwargs)
+        if sigmas and generation.settings.forecast and not generation.forecast:
+            shares_left = sigmas[sigmas.index(sigma) :]
+            generation.forecast = StepForecast(generation, self.patch.scheduler(), shares_left, self.patch.boundary)
         model_pass.step = model_pass.run.step(sigma, sigmas)
         # Without a schedule, the next pass may be of another video.
         if sigmas:
@@ -124,19 +130,36 @@ class ModelPatch:
         # Last, because nothing is skipped without it.
         model_pass.layout = family.layout(self.model.config, given)
 
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        given = {x.name: x.default for x in self._parameters if x.default is not x.empty}
+        return given | {x.name: value for x, value in zip(self._parameters, args, strict=False)} | kwargs
+
+    def _sigmas(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[float, list[float]]:
+        assert self._family
+        timestep = torch.as_tensor(self._family.timestep(self._named(args, kwargs)))
+        return as_sigmas(float(timestep.max()), self.patch.scheduler())
+
+    def _is_of_this_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        sigma, sigmas = self._sigmas(args, kwargs)
+        return bool(sigmas) and sigmas.index(sigma) == self.patch.scheduler().step_index
+
     def _end(self, args: tuple[Any, ...], output: Any) -> None:
         if not (model_pass := self._own_pass()):
             return
         current.model_pass = model_pass.outer
         # The output is None after an error.
         if output is None:
-            model_pass.run.orders.clear()
+            model_pass.generation.end()
             return
         if model_pass.stopwatch:
             model_pass.stopwatch.stop()
         if model_pass.orders:
             model_pass.orders.commit()
         model_pass.generation.add_pass(model_pass.stopwatch, _tensors(output))
+        if forecast := model_pass.generation.forecast:
+            forecast.after_pass(self._outer() or self.model, output, self._is_of_this_step)
+        elif model_pass.generation.settings.forecast:
+            model_pass.generation.warn(NO_FORECAST)
         # A cache may skip every block of a later pass.
         if model_pass.was_called:
             self._called_in = model_pass.generation

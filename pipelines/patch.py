@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from ..runtime.settings import Settings
-from .families import family_of, uncompiled
+from .families import TRAINING_TIMESTEPS, family_of, uncompiled
 from .generation import Generation
 from .model_patch import ModelPatch
 
@@ -37,6 +37,7 @@ def apply(
     max_error: float | None = None,
     references: str = Settings.references,
     scheduler: Any = None,
+    forecast: float = Settings.forecast,
 ) -> Patch:
     """Runs the attention of a diffusers pipeline's denoisers, or of one model, on our kernels. It patches in place.
 
@@ -56,6 +57,7 @@ def apply(
         strict=bool(strict),
         max_error=max_error,
         references=references,
+        forecast=forecast,
     )
     if scheduler is not None and not hasattr(scheduler, "set_timesteps"):
         raise TypeError(f"scheduler must be one of diffusers' schedulers, not {type(scheduler).__name__}")
@@ -64,11 +66,14 @@ def apply(
     # Read at each pass, because users swap a pipeline's scheduler.
     owner = weakref.ref(pipeline_or_module)
     patch = Patch(settings, lambda: scheduler or getattr(owner(), "scheduler", None))
+    if ratio := getattr(getattr(pipeline_or_module, "config", None), "boundary_ratio", None):
+        patch.boundary = ratio * TRAINING_TIMESTEPS
     covered = {module for model in models for module in model.modules()}
     for earlier in [earlier for earlier in _model_patches if earlier.model in covered]:
         earlier.patch.warnings.append(REPLACED)
+        earlier.patch.generation.end()
         _take_off(earlier)
-    _model_patches.update([ModelPatch(model, patch) for model in models])
+    _model_patches.update([ModelPatch(model, outer, patch) for model, outer in models.items()])
     return patch
 
 
@@ -78,6 +83,8 @@ class Patch:
     def __init__(self, settings: Settings, scheduler: Callable[[], Any]) -> None:
         self.settings, self.scheduler = settings, scheduler
         self.generation = Generation(settings, torch.device("cpu"))
+        self.boundary: float | None = None
+        """The timestep under which a second expert runs."""
         self.warnings = self.generation.warnings.copy()
 
     def report(self) -> dict[str, Any]:
@@ -88,7 +95,7 @@ class Patch:
         """Leaves the models as they were, and the report as it is."""
         for own in [own for own in _model_patches if own.patch is self]:
             _take_off(own)
-        self.generation.orders.clear()
+        self.generation.end()
 
     def __enter__(self) -> Patch:
         return self
@@ -100,6 +107,7 @@ class Patch:
         """The one that a pass which starts now belongs to."""
         timesteps, latest = getattr(self.scheduler(), "timesteps", None), self.generation
         if timesteps is not latest.timesteps or not (latest.passes or device == latest.device):
+            latest.end()
             self.generation = Generation(self.settings, device, timesteps)
         return self.generation
 
@@ -109,7 +117,8 @@ def _take_off(model_patch: ModelPatch) -> None:
     _model_patches.discard(model_patch)
 
 
-def _denoisers(target: Any) -> list[Module]:
+def _denoisers(target: Any) -> dict[Module, Module]:
+    """Each with the module that the pipeline calls for it."""
     if isinstance(target, Module):
         given = [target]
     elif isinstance(components := getattr(target, "components", None), dict):
@@ -119,8 +128,7 @@ def _denoisers(target: Any) -> list[Module]:
             raise ValueError(f"{type(target).__name__} has no transformer or unet; pass the model to patch instead")
     else:
         raise TypeError(f"apply takes a diffusers pipeline or a torch.nn.Module, not {type(target).__name__}")
-    models: list[Module] = []
-    for module in given:
-        # A known model may lie inside a wrapper, such as PEFT's.
-        models += list(filter(family_of, module.modules())) or [uncompiled(module)]
-    return list(dict.fromkeys(models))
+    # A known model may lie inside a wrapper, such as PEFT's.
+    return {
+        model: outer for outer in given for model in list(filter(family_of, outer.modules())) or [uncompiled(outer)]
+    }

@@ -235,6 +235,8 @@ def test_a_model_that_never_calls_sdpa_and_an_output_that_is_not_finite_are_name
         {"max_error": -1},
         {"references": "none"},
         {"scheduler": "euler"},
+        {"forecast": 1.5},
+        {"forecast": "0.5"},
     ],
     ids=lambda bad: next(iter(bad)),
 )
