@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,13 +48,17 @@ def psnrs(comfyui: ComfyUI, patches: Patches, clip: render.Clip) -> dict[str, di
     return rows
 
 
-def speeds(comfyui: ComfyUI, patches: Patches, video: wan.Video) -> Iterator[tuple[str, dict[str, Any]]]:
-    # The first prompt of each mode loads the model, or compiles.
+def warm_up(comfyui: ComfyUI, patches: Iterable[dict[str, Any]], video: wan.Video) -> None:
+    """The first prompt of each mode loads the model, or compiles."""
     wan.sample(comfyui, wan.workflow(replace(video, steps=1)))
-    for patch in {patch["mode"]: patch for patch in patches.values()}.values():
+    for patch in {patch["mode"]: patch for patch in patches}.values():
         wan.sample(comfyui, wan.workflow(replace(video, steps=WARM_UP_STEPS), **patch))
+
+
+def speeds(comfyui: ComfyUI, patches: Patches, video: wan.Video) -> Iterator[tuple[str, dict[str, Any]]]:
+    warm_up(comfyui, patches.values(), video)
     stock = timed_prompt(comfyui, video, {})
-    for name, patch in ({"stock": {}} | patches).items():
+    for name, patch in [("stock", dict[str, Any]()), *patches.items()]:
         row = timed_prompt(comfyui, video, patch) if patch else stock
         row["speed_up"] = stock["seconds"] / row["seconds"]
         ran = ", ".join(f"{x['kernel']} x {x['calls']}" for x in row["ran"])
@@ -62,8 +66,10 @@ def speeds(comfyui: ComfyUI, patches: Patches, video: wan.Video) -> Iterator[tup
         yield name, row
 
 
-def timed_prompt(comfyui: ComfyUI, video: wan.Video, patch: dict[str, Any]) -> dict[str, Any]:
-    sample = wan.sample(comfyui, wan.workflow(video, **patch))
+def timed_prompt(comfyui: ComfyUI, video: wan.Video, patch: dict[str, Any], real_steps: str = "") -> dict[str, Any]:
+    nodes = wan.workflow(video, **patch)
+    nodes["timer"]["inputs"]["real_steps"] = real_steps
+    sample = wan.sample(comfyui, nodes)
     if not sample.latent.isfinite().all():
         raise SystemExit(f"{patch or 'Stock'} gave a result that is not finite.")
     if patch and not any(kernel.startswith(f"{patch['mode']} on ") for kernel in sample.kernels):

@@ -28,6 +28,7 @@ from .shapes import render
 
 NO_PATCH = "no patch"
 DEFAULT = f"sla {Settings.sparsity} (default)"
+FORECAST = "sage2, forecast 0.5"
 PATCHES: dict[str, dict[str, Any]] = {
     DEFAULT: {"mode": "sla"},
     "dense": {"mode": "dense"},
@@ -109,10 +110,13 @@ def with_progress(names: Sequence[str]) -> Iterator[str]:
 def show_shapes(clip: render.Clip) -> None:
     print(f"\nA small trained Wan: {clip.frames} frames of 1,024 tokens, {clip.steps} steps", flush=True)
     with render.serve(backend=None if torch.cuda.is_available() else "reference") as comfyui:
-        names = ("dense", DEFAULT, "sage2", "sla 0.9", "sla 0.9 drop")
-        rows = {name: render.pictures(comfyui, clip, **PATCHES[name], strict=True) for name in with_progress(names)}
+        patches = PATCHES | {FORECAST: {"mode": "sage2", "forecast": 0.5}}
+        names = ("dense", DEFAULT, "sage2", "sla 0.9", "sla 0.9 drop", FORECAST)
+        rows = {name: render.pictures(comfyui, clip, **patches[name], strict=True) for name in with_progress(names)}
+        forecast = comfyui.ask("/attention_patch/status")["reports"][wan.PATCH]["report"]["forecast"]
     for name in names[1:]:
         print(f"{name:19}{float(render.psnr(rows[name], rows['dense'])):8.1f} dB against exact attention")
+    print(f"With the forecast, the model ran at {len(forecast['real_steps'])} of {forecast['steps']} steps.")
     render.contact_sheet(rows, WORK / "contact-sheet.png")
     print(f"The frames are in {WORK / 'contact-sheet.png'}")
 
@@ -124,7 +128,7 @@ def main() -> None:
             show_shapes(render.Clip())
         else:
             compare(wan.Size(dim=256, ffn=256, layers=2), wan.Video(320, 256, 17, steps=3))
-            show_shapes(render.Clip(frames=3, steps=10))
+            show_shapes(render.Clip(frames=2, steps=16))
     except RunError as error:
         raise SystemExit(f"The demo failed: {error}") from None
 

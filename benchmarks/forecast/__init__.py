@@ -1,0 +1,1 @@
+"""What forecasting steps gains and costs, beside EasyCache and simply fewer steps."""
