@@ -10,7 +10,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -29,8 +29,8 @@ NOT_SMOOTH = "any forecast would have added more error than the slider allows"
 NEVER_ASKED = "the sampler's steps did not reach the patch"
 OTHER_CACHE = "another cache skips work between steps ({}), and the two would spoil each other"
 SIGMA_TOLERANCE = 1e-3
-FRESH_NOISE_SHARE = 0.7
-"""Fresh noise changes the latent's slope by all of its size. Without any, a step seldom changes it by half."""
+FRESH_NOISE_SHARE = 0.5
+"""Of a step of the latent. Any sampler makes its steps of the velocities, and what those cannot explain is noise."""
 NOISY_STEPS = 3
 """After so many in a row, every later step counts as noisy: a long stride would hide its noise."""
 
@@ -88,7 +88,7 @@ class Forecaster:
         self.parts = self.parts or Parts(latent)
         if self.step == 0:
             self.reason = NOT_SMOOTH
-        is_noisy = self._has_fresh_noise(self.parts.sample(latent))
+        is_noisy = self._has_fresh_noise(self.parts.sample(latent), planner.samples)
         if is_noisy:
             self.reason = FRESH_NOISE
         if self.step in self._breaks:
@@ -134,13 +134,18 @@ class Forecaster:
         assert total is not None
         return total
 
-    def _has_fresh_noise(self, latent: Vector) -> bool:
+    def _has_fresh_noise(self, latent: Vector, velocities: Iterable[Vector]) -> bool:
         """A forecast knows nothing of such noise, and would leave it in the picture."""
         self._latents.append(latent)
         if len(self._latents) < 3:
             return False
-        strides = np.diff(self.sigmas[self.step - 2 : self.step + 1])
-        before, now = np.diff(self._latents, axis=0) / strides[:, None, None]
-        has_jumped = (np.linalg.norm(now - before, axis=1) > FRESH_NOISE_SHARE * np.linalg.norm(now, axis=1)).any()
+        before, now = np.nan_to_num(np.diff(self._latents, axis=0), posinf=0, neginf=0)
+        # The step before stands for what a mask blends in.
+        known = np.nan_to_num(np.stack([before, *velocities], axis=1), posinf=0, neginf=0)
+        weights = (
+            np.linalg.pinv(np.einsum("pin,pjn->pij", known, known)) @ np.einsum("pin,pn->pi", known, now)[..., None]
+        )
+        unexplained = now - (weights * known).sum(1)
+        has_jumped = (np.linalg.norm(unexplained, axis=1) > FRESH_NOISE_SHARE * np.linalg.norm(now, axis=1)).any()
         self._noisy_steps = self._noisy_steps + 1 if has_jumped or self._noisy_steps >= NOISY_STEPS else 0
         return self._noisy_steps > 0

@@ -41,7 +41,7 @@ class Planner:
 
     def restart(self) -> None:
         self.known: deque[int] = deque(maxlen=HISTORY)
-        self._samples: deque[Vector] = deque(maxlen=HISTORY)
+        self.samples: deque[Vector] = deque(maxlen=HISTORY)
         self._scores = np.zeros(len(self._paths))
         self._path = self._paths[0]
         self._roughness = np.inf
@@ -53,7 +53,7 @@ class Planner:
         if len(known) >= FIRST_REAL_STEPS - 1:
             weights = np.concatenate([path.weights(known, [step]) for path in self._paths])
             with np.errstate(all="ignore"):
-                differences = np.einsum("pk,kij->pij", weights, np.stack(self._samples)) - sample
+                differences = np.einsum("pk,kij->pij", weights, np.stack(self.samples)) - sample
                 misses = np.linalg.norm(differences, axis=2) / (np.linalg.norm(sample, axis=1) + 1e-12)
                 self._scores = self._scores / 2 + np.log(misses + 1e-9).mean(1)
             if step > known[-1] + 1:
@@ -62,7 +62,7 @@ class Planner:
             self._path = self._paths[best]
             self._roughness = float(misses[best].max()) / self._path.miss(known, step)
         self.known.append(step)
-        self._samples.append(sample)
+        self.samples.append(sample)
         return miss
 
     def next_real(self, known: Sequence[int] = ()) -> int:

@@ -117,6 +117,13 @@ def test_no_step_with_fresh_noise_is_forecast(first):
     assert first or (forecaster.reason, error) == (module.FRESH_NOISE, 0)
 
 
+def test_a_velocity_that_swings_at_first_is_not_taken_for_fresh_noise():
+    def model(x, sigma, step):
+        return smooth(x, sigma, step) + (step < 6) * 3 * (-1) ** step
+
+    assert len(forecast(model, sigmas=schedule(30))[0].forecast_steps) >= 8
+
+
 @pytest.mark.parametrize("switch", [8, 9, 10, 11])
 def test_a_change_of_conditions_gets_real_steps_on_both_sides(switch):
     def model(x, sigma, step):
