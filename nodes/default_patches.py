@@ -84,7 +84,7 @@ def _on_prompt(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_patches(prompt: Prompt, mode: str, source: str | None) -> Prompt:
-    sampled = [(node["inputs"], name) for node in prompt.values() for name in _sampled_models(node)]
+    sampled = [(node["inputs"], name) for node in prompt.values() for name in sampled_models(node)]
     for inputs, name in sampled:
         link = inputs[name]
         if any(node["class_type"] == PATCH for node in upstream_in(prompt, link[0], "model").values()):
@@ -103,7 +103,7 @@ def _with_patches(prompt: Prompt, mode: str, source: str | None) -> Prompt:
     return prompt
 
 
-def _sampled_models(node: dict[str, Any]) -> list[str]:
+def sampled_models(node: dict[str, Any]) -> list[str]:
     """The names of the inputs through which a node takes a model that it samples, or bundles for a sampler."""
     kind = comfy_nodes.NODE_CLASS_MAPPINGS.get(node["class_type"])
     links = [name for name, value in node["inputs"].items() if is_link(value)]

@@ -5,6 +5,7 @@ export const PATCH = "AttentionPatch";
 export const LOADER = "AttentionPatchLoader";
 export const REPORT = "AttentionPatchReport";
 export const COMPARE = "AttentionPatchCompare";
+export const SWEEP = "AttentionPatchSweep";
 
 // `parent` is the place of the subgraph's node, and null in the workflow itself.
 export function placeOf(node, parent) {

@@ -32,7 +32,7 @@ function offerToBypass(patch) {
 }
 
 // The widget that holds an input's value, which may be on a subgraph's node. None if a node computes it.
-function widgetOf(place, name) {
+export function widgetOf(place, name) {
   const holder = ({ node, parent }, input) => {
     const link = linkTo(node, input);
     if (!link) return node.getWidgetFromSlot(input);
@@ -41,7 +41,7 @@ function widgetOf(place, name) {
   return holder(place, inputOf(place.node, { name }));
 }
 
-function set(widget, value) {
+export function set(widget, value) {
   widget.value = value;
   widget.callback?.(value);
 }
@@ -67,7 +67,7 @@ function addPatch(compare, settings) {
   }
 }
 
-function undoable(change) {
+export function undoable(change) {
   return () => {
     app.canvas.emitBeforeChange();
     try {

@@ -5,19 +5,20 @@ import { element } from "./elements.js";
 import { currentHistory, keepAcrossReloads } from "./histories.js";
 import { drawNotices } from "./notices.js";
 import { drawPanel } from "./panels.js";
-import { COMPARE, LOADER, PATCH, REPORT, allPlaces } from "./places.js";
+import { COMPARE, LOADER, PATCH, REPORT, SWEEP, allPlaces } from "./places.js";
 import { follow, isFollowed, refreshResults, watchQueue } from "./prompts.js";
 import { machine, refreshMachine } from "./server.js";
 import { showSparseWidgets } from "./sparse_widgets.js";
+import { drawSweep } from "./sweep.js";
 import { viewer } from "./views.js";
 
 const WIDGET_TYPE = "attention_patch_status";
 const PANEL_CLASS = "attention-patch-status";
 // The width of a new node, and the least height of its panel.
-const SIZES = { [PATCH]: [400, 230], [LOADER]: [400, 60], [REPORT]: [400, 180], [COMPARE]: [620, 580] };
+const SIZES = { [PATCH]: [400, 230], [LOADER]: [400, 60], [REPORT]: [400, 180], [COMPARE]: [620, 580], [SWEEP]: [640, 620] };
 // No event tells of every change to a workflow, because other packs make some of them.
 const REDRAW_MS = 400;
-const NEWS = ["status", "executed", "execution_start", "attention_patch.ran", "attention_patch.warnings"];
+const NEWS = ["status", "executed", "execution_start", "attention_patch.ran", "attention_patch.warnings", "attention_patch.sweep"];
 const panels = new WeakMap();
 
 function addPanel(node) {
@@ -66,7 +67,7 @@ function drawAll() {
   for (const node of new Set(places.map((place) => place.node).filter((node) => panels.has(node)))) {
     if (node.comfyClass === PATCH) showSparseWidgets(node);
     const uses = places.filter((place) => place.node === node).map((place) => ({ place, view: viewOf(place) }));
-    drawPanel(panels.get(node), node, uses, places);
+    (node.comfyClass === SWEEP ? drawSweep : drawPanel)(panels.get(node), node, uses, places);
     mount(node);
   }
   drawNotices(places, viewOf);

@@ -9,7 +9,7 @@ from server import PromptServer
 from ...runtime.bounded import keep_latest
 from . import prompt_graph
 
-OUTPUT_KEYS = {"attention_report": "report", "attention_comparison": "comparison"}
+OUTPUT_KEYS = {"attention_report": "report", "attention_comparison": "comparison", "attention_sweep": "sweep"}
 """In the history's outputs, and in a result."""
 
 

@@ -37,7 +37,7 @@ def publish_warnings(node_id: str | None, warnings: list[str], logged: Sequence[
     if node_id is not None:
         keep_latest(results.shared("warnings"), node_id, list(warnings))
         results.add(node_id, warnings=list(warnings))
-        _send(WARNINGS_EVENT, {"node": node_id, "warnings": list(warnings)})
+        send(WARNINGS_EVENT, {"node": node_id, "warnings": list(warnings)})
 
 
 def publish(node_id: str | None, run: SamplingRun) -> None:
@@ -52,7 +52,7 @@ def publish(node_id: str | None, run: SamplingRun) -> None:
         keep_latest(results.shared("runs"), node_id, list(map(_brief, latest["kernels"])))
         keep_latest(results.shared("reports"), node_id, {"prompt_id": prompt_id, "report": whole})
         results.add(node_id, report=whole)
-        _send(EVENT, {"node": node_id, "lines": whole["lines"] or ["No attention call reached this patch."]})
+        send(EVENT, {"node": node_id, "lines": whole["lines"] or ["No attention call reached this patch."]})
 
 
 def _brief(row: dict[str, Any]) -> dict[str, Any]:
@@ -60,6 +60,6 @@ def _brief(row: dict[str, Any]) -> dict[str, Any]:
     return {key: row[key] for key in ("kernel", "calls", "reason")} | of_sla
 
 
-def _send(event: str, detail: dict[str, Any]) -> None:
+def send(event: str, detail: dict[str, Any]) -> None:
     prompt_id, _ = prompt_graph.running_ids()
     PromptServer.instance.send_sync(event, detail | {"prompt_id": prompt_id}, PromptServer.instance.client_id)

@@ -1,0 +1,2 @@
+// Attention Sweep's panel.
+export function drawSweep() {}
