@@ -10,6 +10,7 @@ from comfy_api.latest import io, ui
 
 import nodes as comfy_nodes
 
+from ..runtime.report.summary import HIGH_ERROR, LOW_ERROR
 from . import search
 from .comparison.chart import chart
 from .comparison.profiler import Profiler
@@ -38,20 +39,20 @@ class AttentionPatchCompare(io.ComfyNode):
             io.Float.Input("denoise", default=1.0, min=0.0, max=1.0, step=0.01, tooltip=same),
             io.Float.Input(
                 "max_error",
-                default=0.05,
+                default=LOW_ERROR,
                 min=0.001,
                 max=1.0,
                 step=0.001,
                 optional=True,
-                tooltip="The fastest setting whose error in attention's output is within this is recommended. It is"
-                " the mean over heads, like the measured error that an Attention Patch shows.",
+                tooltip="The fastest setting whose measured error is within this is recommended. Up to"
+                f" {LOW_ERROR} is low. Up to {HIGH_ERROR} is usual for sla, and needs a look at the video.",
             ),
         ]
         return io.Schema(
             node_id="AttentionPatchCompare",
             display_name="Attention Compare",
             category="model/patch",
-            description="Samples once, and measures every mode's time and error on your model's own attention.",
+            description="A quick estimate: samples once, and measures every mode's time and error on its attention.",
             inputs=inputs,
             outputs=[
                 io.Image.Output(display_name="chart", tooltip="Speed against error."),
@@ -64,7 +65,7 @@ class AttentionPatchCompare(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, latent_image: Any, max_error: float = 0.05, **sampler: Any) -> io.NodeOutput:
+    def execute(cls, model: Any, latent_image: Any, max_error: float = LOW_ERROR, **sampler: Any) -> io.NodeOutput:
         model, is_trained = model.clone(), linear_branches.ATTACHMENT in model.attachments
         profiler = Profiler(model, is_trained, wrappers.hook_of(model), throw_exception_if_processing_interrupted)
         wrappers.detach(model)
@@ -76,7 +77,8 @@ class AttentionPatchCompare(io.ComfyNode):
                 "Attention Compare found no self-attention to measure: no step ran, the model does not use ComfyUI's"
                 " attention hook, or another node keeps the calls for itself."
             )
-        card, facts = status.card(), comparison(profiler.measurements, max_error, is_trained)
+        card = status.card()
+        facts = comparison(profiler.measurements, max_error, is_trained, profiler.workload())
         facts |= {"card": {"name": card.name, "family": card.family}, "steps_and_blocks": sorted(profiler.places)}
         image, rows, advice = chart(facts, card.name), table(facts), facts["recommended"]["text"]
         shown = ui.PreviewImage(image, cls=cls).as_dict() | {"text": [advice, rows], "attention_comparison": [facts]}

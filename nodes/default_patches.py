@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 from typing import Any
@@ -17,10 +18,9 @@ from ..runtime.settings import Settings
 from . import default_mode
 from .hook import wrappers
 from .hook.host import SLOT
+from .reporting import metadata
 from .reporting.prompt_graph import Prompt, is_link, upstream_in
 
-NODE_ID = "default"
-"""Stands for all of these nodes in the status route."""
 PATCH, REPORT, COMPARE = "AttentionPatch", "AttentionPatchReport", "AttentionPatchCompare"
 SOURCE = "default_mode"
 """In such a node's `_meta`: where the mode was set. The editor drops it, which leaves an ordinary node."""
@@ -76,10 +76,13 @@ def _on_prompt(request: dict[str, Any]) -> dict[str, Any]:
     mode, source, _ = _read()
     if mode:
         try:
-            return request | {"prompt": _with_patches(copy.deepcopy(request["prompt"]), mode, source)}
+            request = request | {"prompt": _with_patches(copy.deepcopy(request["prompt"]), mode, source)}
         except (AttributeError, KeyError, TypeError) as error:
             # It goes on as it came, to ComfyUI's own checks.
             _decline(f"the prompt cannot be read ({error!r})")
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        patches = {key: source_of(node) for key, node in request["prompt"].items() if node["class_type"] == PATCH}
+        metadata.prepare(request, patches)
     return request
 
 

@@ -48,7 +48,8 @@ class AttentionPatch(io.ComfyNode):
         )
         return io.Schema(
             node_id="AttentionPatch",
-            display_name="Attention Patch",
+            # Some front ends rank a name far above an alias.
+            display_name="Attention Patch (Sage, sparse)",
             category="model/patch",
             description="Runs the model's attention on faster Sage or sparse (SLA) kernels, and shows what really ran.",
             inputs=[model, *setting_inputs(), forecast],
@@ -70,12 +71,9 @@ class AttentionPatch(io.ComfyNode):
             return io.NodeOutput(model)
         patched = model.clone()
         if source:
-            node_id, announce = (
-                default_patches.NODE_ID,
-                functools.partial(default_patches.announce, settings.mode, source),
-            )
+            announce = functools.partial(default_patches.announce, settings.mode, source)
             patched.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, wrappers.KEY, announce)
-        wrappers.attach(patched, ShownPatch(settings, patched, node_id))
+        wrappers.attach(patched, ShownPatch(settings, patched, node_id, source))
         return io.NodeOutput(patched)
 
 
@@ -143,7 +141,8 @@ def setting_inputs() -> list[io.Input]:
             round=0.001,
             optional=True,
             tooltip="sla only: an attention head whose measured error would pass this gets more exact work, which"
-            " takes longer. 0.1 means 10%, and 0 is off. It needs regroup, and does not work with drop.",
+            " takes longer. It is in the unit that the node shows, and 0 is off. It needs regroup, and does not work"
+            " with drop.",
         ),
         io.Combo.Input(
             "references",

@@ -6,11 +6,14 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..runtime.report.run_report import all_warnings, report
-from ..runtime.run import SamplingRun
+from ..runtime.report.run_report import all_warnings
 from . import search
 from .hook import wrappers
-from .reporting import prompt_graph, results, status
+from .reporting import prompt_graph, results, samplings, status
+from .reporting.shown_patch import ShownPatch
+
+NO_PATCH = "This model has no Attention Patch, or it is bypassed."
+NOT_USED = "Never called: no sampler that made these samples used this model. Give this node the sampler's own model."
 
 
 class AttentionPatchReport(io.ComfyNode):
@@ -32,19 +35,16 @@ class AttentionPatchReport(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, samples: Any) -> io.NodeOutput:
-        if override := model.attachments.get(wrappers.KEY):
-            runs = _upstream_runs(override.runs)
-            warnings = [] if runs else ["Never called: no sampler has used this model."]
-            facts = report(status.card(), override.settings, runs, *warnings)
+        patch = model.attachments.get(wrappers.KEY)
+        if isinstance(patch, ShownPatch):
+            before = prompt_graph.upstream_in(prompt_graph.running_prompt(), prompt_graph.queued_id() or "")
+            found = samplings.among(patch.patch_id, before)
+            runs = {node_id: sampling.runs for node_id, sampling in found.items()}
+            warnings = [] if runs else [NOT_USED]
+            facts = samplings.report_on(status.card(), patch.settings, patch.source, runs, *warnings)
         else:
-            facts = report(status.card(), None, [], "This model has no Attention Patch, or it is bypassed.")
+            facts = samplings.report_on(status.card(), None, None, {}, NO_PATCH)
         text = "\n".join([*all_warnings(facts), *facts["lines"]])
         shown = {"text": [text], "attention_report": [facts]}
         results.add_output(shown)
         return io.NodeOutput(samples, ui=shown)
-
-
-def _upstream_runs(runs: dict[str | None, SamplingRun]) -> list[SamplingRun]:
-    """One patch may feed several samplers. A cached result may have come from a node with another id."""
-    before = prompt_graph.upstream()
-    return [run for node, run in runs.items() if node in before] or [*runs.values()][-1:]

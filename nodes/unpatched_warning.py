@@ -6,7 +6,6 @@ from typing import Any
 
 from comfy.patcher_extension import WrappersMP
 
-from . import default_patches
 from .hook import wrappers
 from .models.linear_branches import ATTACHMENT
 from .reporting import model_files, status, training_warnings
@@ -24,7 +23,7 @@ def _warn(executor: Any, *args: Any, **kwargs: Any) -> Any:
     attachments = executor.class_obj.model_patcher.attachments
     patch, warnings = attachments.get(wrappers.KEY), []
     # The default mode has no node of its own to show a warning on.
-    if not patch or getattr(patch, "node_id", None) == default_patches.NODE_ID:
+    if not patch or getattr(patch, "source", None):
         warnings = training_warnings.lost_branches(attachments)
         if (branches := attachments.get(ATTACHMENT)) and not (patch and patch.settings.mode == "sla"):
             remedy = "add an Attention Patch in mode sla"

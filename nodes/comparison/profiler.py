@@ -8,7 +8,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from ...kernels.call.spec import Inputs
 from ...kernels.call.validate import Options, validate, validate_trained
 from ...kernels.dispatch import Result
 from ...runtime.model_pass import UNLOCATED, ModelPass, Place, SelfAttention
+from ...runtime.report.saving import steps_seconds
 from ...runtime.report.stopwatch import Stopwatch
 from ...runtime.request import TRAINED_BLOCK_SIZE, Call
 from ...runtime.run import SamplingRun
@@ -49,6 +50,15 @@ class Measurements:
     reasons: set[str] = field(default_factory=set)
 
 
+class Workload(NamedTuple):
+    """Of the whole run."""
+
+    calls: float
+    """Of self-attention, on each card."""
+    other_seconds: float
+    """What the steps took beside those."""
+
+
 def spread(count: int) -> set[int]:
     """The middles of equal parts."""
     return {(2 * part + 1) * count // (2 * SPREAD) for part in range(SPREAD)}
@@ -57,25 +67,38 @@ def spread(count: int) -> set[int]:
 class Profiler(Override):
     def __init__(self, model: Any, is_trained: bool, earlier: Any, check_in: Callable[[], None]) -> None:
         """`check_in` is called between measurements, and may raise."""
-        settings = CANDIDATES[f"sla {SPARSITY}" if is_trained else "dense"]
+        self._sampled_as = f"sla {SPARSITY}" if is_trained else "dense"
+        settings = CANDIDATES[self._sampled_as]
         super().__init__(settings, model.get_model_object("model_sampling"), model.load_device, earlier)
         self.measurements: defaultdict[str, Measurements] = defaultdict(Measurements)
         self.places: set[tuple[int, int]] = set()
         """The steps and blocks that were measured."""
+        self.calls = 0
+        """Of the kind that is measured, in the whole run."""
+        self._measuring: list[Stopwatch] = []
         self._check_in = check_in
         self._unlocated: tuple[ModelPass | None, int] = None, 0
 
     def attend(self, model_pass: HookedPass, call: HookCall) -> Tensor:
         place = self.locate(model_pass, call)
+        self.calls += isinstance(place, SelfAttention) or place == UNLOCATED
         if not model_pass.nan_tracer and (step_and_block := self._to_measure(model_pass, call.options, place)):
             self.places.add(step_and_block)
             # Declined calls count as ComfyUI's own, whatever other node would get them.
             plain = HookCall(call.func, None, call.given, call.heads, call.keywords)
             plain.wants_exact, plain.own_memory = call.wants_exact, None
+            self._measuring.append(stopwatch := Stopwatch(call.q.device))
+            stopwatch.start()
             with (call.own_memory or contextlib.nullcontext)():
                 self._measure(model_pass.blocks, plain, place)
+            stopwatch.stop()
             del plain
         return self.run.attend(model_pass, call, place)
+
+    def workload(self) -> Workload:
+        calls = self.calls / max(len(self.run.stats.parallel_cards), 1)
+        steps = steps_seconds(self.run) - sum(stopwatch.seconds() for stopwatch in self._measuring)
+        return Workload(calls, max(steps - calls * statistics.fmean(self.measurements[self._sampled_as].seconds), 0))
 
     def _to_measure(self, model_pass: HookedPass, options: dict[str, Any], place: Place) -> tuple[int, int] | None:
         """The call's step and block, if it is to be measured. Of several cards, only the first is."""

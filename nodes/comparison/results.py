@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
-from ...runtime.report.summary import is_simulated
+from ...runtime.report.summary import duration, error_verdict, is_simulated, times
 from ...runtime.settings import Settings
 from ..models.linear_branches import SPARSITY
-from .profiler import CANDIDATES, NO_PATCH, Measurements
+from .profiler import CANDIDATES, NO_PATCH, Measurements, Workload
 
 FORMAT_VERSION = 1
 SAME_SPEED = 1.03
 """A setting must be this much faster to be worth any more error."""
 
 
-def comparison(measurements: Mapping[str, Measurements], max_error: float, is_trained: bool) -> dict[str, Any]:
+def comparison(
+    measurements: Mapping[str, Measurements], max_error: float, is_trained: bool, workload: Workload
+) -> dict[str, Any]:
     def finite(error: float) -> float | None:
         return round(error, 5) if math.isfinite(error) else None
 
@@ -45,25 +48,51 @@ def comparison(measurements: Mapping[str, Measurements], max_error: float, is_tr
     else:
         why = f"No setting with an error within {max_error:g} is clearly faster."
     words = ", ".join(f"{name} {value}" for name, value in inputs.items()) if inputs else NO_PATCH
-    if any(is_simulated(kernel) for row in rows for kernel in row["kernels"]):
-        speed = "The kernels were simulated, so these times say nothing about a real card."
-    else:
-        speed = f"Its self-attention runs at {best['speed_up']:.2f}x the unpatched speed."
-    advice = f"Recommended: {words}. {speed} {why}"
-    if settings and settings.mode == "sla" and not is_trained:
-        advice += f" It was measured with sparse_start 0 and references {settings.references}."
-    recommended = {"setting": best["setting"], "inputs": inputs, "settings": _as_measured(settings), "text": advice}
+    saving = _saving(best, rows, workload)
+    sentences = [f"Recommended: {words}.", _speed(saving, settings), why]
+    if not is_trained:
+        sentences += _on_the_default_sla(best, rows)
+    recommended = {"setting": best["setting"], "inputs": inputs, "settings": _as_measured(settings), **saving}
+    recommended |= {"summary": " ".join(sentences[:2]), "text": " ".join(sentences)}
     return {"format_version": FORMAT_VERSION, "max_error": max_error, "rows": rows, "recommended": recommended}
 
 
+def _saving(best: dict[str, Any], rows: list[dict[str, Any]], workload: Workload) -> dict[str, float | None]:
+    if any(is_simulated(kernel) for row in rows for kernel in row["kernels"]):
+        return {"seconds_saved": None, "sampling_speed_up": None}
+    unpatched, own = (workload.other_seconds + workload.calls * row["milliseconds"] / 1000 for row in (rows[0], best))
+    return {"seconds_saved": round(unpatched - own, 4), "sampling_speed_up": round(unpatched / own, 3)}
+
+
+def _speed(saving: dict[str, Any], settings: Settings | None) -> str:
+    saved, speed_up = saving["seconds_saved"], saving["sampling_speed_up"]
+    if speed_up is None:
+        return "The kernels were simulated, so these times say nothing about a real card."
+    if not settings or saved <= 0:
+        return "It would save no time."
+    return f"It would save about {duration(saved)} of these steps: sampling would run {times(speed_up)} as fast."
+
+
+def _on_the_default_sla(best: dict[str, Any], rows: list[dict[str, Any]]) -> list[str]:
+    """Where it is faster but too far off, because that is what a new patch in mode sla would run."""
+    return [
+        f"The default {row['setting']} is faster, at an error of {row['error']:.3f}, which is"
+        f" {error_verdict(row['error'])}: Attention Sweep shows what that does to your video."
+        for row in rows
+        if row["setting"] == f"sla {Settings.sparsity}" and row["error"] is not None and not row["reasons"]
+        if row["speed_up"] > best["speed_up"] * SAME_SPEED
+    ]
+
+
 def _as_measured(settings: Settings | None) -> dict[str, Any] | None:
-    """Every input that a patch needs to run as this setting did. Those that only make it more exact are the user's."""
+    """Every input that a patch needs to run as this setting did. `strict` and `forecast` stay the user's."""
     if settings is None:
         return None
     if settings.mode != "sla":
-        return {"mode": settings.mode}
-    names = ("mode", "sparsity", "skipped", "regroup", "references", "sparse_start")
-    return {name: getattr(settings, name) for name in names}
+        # Any other value would bring a warning.
+        return {"mode": settings.mode, "max_error": settings.max_error}
+    inputs = asdict(settings) | {"dense_blocks": ""}
+    return {name: value for name, value in inputs.items() if name not in ("strict", "forecast")}
 
 
 def _best(rows: list[dict[str, Any]], max_error: float) -> dict[str, Any]:

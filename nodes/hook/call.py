@@ -57,10 +57,18 @@ class HookCall(Call):
             self.fallback = EARLIER_KERNEL
 
     def fall_back(self) -> Tensor:
-        return self.earlier(self.func, *self.given, self.heads, **self.keywords) if self.earlier else self.unpatched()
+        if self.earlier:
+            return self.earlier(self.func, *self.given, self.heads, **self.keywords)
+        return (host.unhooked_attention(self.func) or self.func)(*self.given, self.heads, **self.keywords)
 
     def unpatched(self) -> Tensor:
-        return (host.unhooked_attention(self.func) or self.func)(*self.given, self.heads, **self.keywords)
+        function = host.without_this_pack(host.unhooked_attention(self.func) or self.func)
+        return function(*self.given, self.heads, **self.keywords)
+
+    def baseline(self) -> tuple[str, bool]:
+        """The name of the function that `unpatched` calls, and whether each layer may choose its own."""
+        chosen = host.unhooked_attention(self.func)
+        return host.name_of(host.without_this_pack(chosen or self.func)), chosen is not None
 
     def as_result(self, out: Tensor) -> Tensor:
         if self.keywords.get("skip_output_reshape"):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
+
+from ...standin.finder import is_stand_in
 
 Attention = Callable[..., Tensor]
 
@@ -19,6 +22,8 @@ PREFERRED = "preferred_attention"
 """A layer's own choice of function, which newer checkpoints store. `wrap_attn` pops it before it calls the hook."""
 MODELS_CHOICE = "attention_patch_models_choice"
 """The keyword that carries that function through `wrap_attn` in a compiled graph, where there are no frames to read."""
+SAGE_PACKAGES = {"attention_sage": "sageattention", "attention3_sage": "sageattn3"}
+"""By the function of ComfyUI's that calls each."""
 
 
 def default_attention(*args: Any, **kwargs: Any) -> Tensor:
@@ -41,3 +46,21 @@ def unhooked_attention(func: Attention) -> Attention | None:
     if func not in (variables.get("func"), default_attention):
         return None
     return getattr(variables.get(PREFERRED), "function", None) or variables.get("wrapper")
+
+
+def without_this_pack(func: Attention) -> Attention:
+    """With --use-sage-attention, ComfyUI's attention may be our stand-in, against which no kernel seems to gain."""
+    if not is_stand_in(sys.modules.get(SAGE_PACKAGES.get(name_of(func), ""))):
+        return func
+    from comfy import model_management
+    from comfy.ldm.modules import attention
+
+    if model_management.xformers_enabled():
+        return attention.attention_xformers
+    return attention.attention_pytorch if model_management.pytorch_attention_enabled() else attention.attention_sub_quad
+
+
+def name_of(func: Attention) -> str:
+    while isinstance(func, functools.partial):
+        func = func.func
+    return getattr(func, "__name__", type(func).__name__)

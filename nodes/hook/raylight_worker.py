@@ -74,7 +74,7 @@ class RaylightCall(HookCall):
         if why := _why_unserved(options):
             self.refusal = Refusal(why)
 
-    def unpatched(self) -> Tensor:
+    def fall_back(self) -> Tensor:
         return self.func()
 
     def as_result(self, out: Tensor) -> Tensor:
@@ -135,10 +135,10 @@ class InnerAttention(Override):
 
     def publish(self) -> None:
         run, card = self.run, card_of(self.run.device)
-        facts = report(card, None, [run])
-        lines = [f"Attention Patch in raylight on {card.name}", *facts["lines"], *facts["warnings"]]
         if run.stats.calls and (reasons := verdict.why_mode_unused(run)):
-            lines.append(f"No call ran as {self.settings.mode}: {reasons}.")
+            run.warnings.append(f"No call ran as {self.settings.mode}: {reasons}.")
+        facts = report(card, self.settings, [run])
+        lines = [f"Attention Patch in raylight on {card.name}: {facts['summary']}", *facts["warnings"], *facts["lines"]]
         # Ray shows what a worker prints in ComfyUI's console. A worker's logging is not set up.
         print("\n  ".join(dict.fromkeys(lines)), flush=True)
 

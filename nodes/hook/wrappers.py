@@ -99,9 +99,11 @@ def _conflicts(override: Override, is_latest: bool) -> list[str]:
 
 
 def _prepare_sampling(override: Override, executor: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    size = override.run.orders.max_bytes
+    size, started = override.run.orders.max_bytes, time.perf_counter()
     with host_patches.reserving(model.model, size) if size else contextlib.nullcontext():
-        return executor(model, *args, **kwargs)
+        prepared = executor(model, *args, **kwargs)
+    override.run.stats.loading_seconds += time.perf_counter() - started
+    return prepared
 
 
 def _apply_model(
@@ -122,6 +124,8 @@ def _apply_model(
     override.coverage.hook = options.get(override.slot)
     if run.settings.strict:
         _enforce_strict_early(override, step.number)
+    if "multigpu_thread_device" in options:
+        run.stats.parallel_cards.add(options["multigpu_thread_device"])
     orders = run.orders.begin_pass(
         step,
         card=options.get("multigpu_thread_device", x.device),

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...runtime.bounded import keep_latest
-from ...runtime.run import SamplingRun
 from ...runtime.settings import Settings
 from ..hook import wrappers
 from ..hook.override import Override
-from . import prompt_graph, status, training_warnings
+from . import metadata, samplings, status, training_warnings
+
+DEFAULT_ID = "default"
+"""Stands for all of the default mode's patches in the routes."""
 
 
 class ShownPatch(Override):
-    def __init__(self, settings: Settings, model: Any, node_id: str | None) -> None:
-        """Outside a queued prompt there is no node to draw on."""
+    def __init__(self, settings: Settings, model: Any, patch_id: str | None, source: str | None) -> None:
+        """Outside a queued prompt it has no id. `source` is where the default mode was set, if that added it."""
         super().__init__(settings, model.get_model_object("model_sampling"), model.load_device, wrappers.hook_of(model))
-        self.node_id = node_id
-        self.runs: dict[str | None, SamplingRun] = {}
-        """Each sampler node's latest, oldest first."""
+        self.patch_id, self.source = patch_id or "", source
+        self.node_id = DEFAULT_ID if source else patch_id
 
     def announce(self, guider: Any, is_latest: bool) -> None:
-        keep_latest(self.runs, prompt_graph.running_ids()[1], self.run)
         self.run.measures_speed_up = self.node_id is not None
         if is_latest:
             self.run.warnings += training_warnings.warnings_for(self.settings, guider.model_patcher.attachments)
-        status.publish_warnings(self.node_id, self.run.warnings)
+        status.announce(self.node_id, self.run)
 
     def publish(self) -> None:
-        status.publish(self.node_id, self.run)
+        sampling = samplings.add(self.patch_id, self.run)
+        metadata.note(self.patch_id, sampling)
+        status.publish(self.node_id, self.source, sampling)

@@ -14,11 +14,12 @@ from ...runtime.bounded import keep_latest
 from ...runtime.report.run_report import all_warnings, report
 from ...runtime.run import SamplingRun
 from . import prompt_graph, results
+from .samplings import Sampling, report_on
 
 EVENT = "attention_patch.ran"
 WARNINGS_EVENT = "attention_patch.warnings"
 _log = logging.getLogger("attention_patch")
-_prompts_runs: dict[tuple[str | None, str | None], dict[str | None, SamplingRun]] = {}
+_prompts_runs: dict[tuple[str | None, str | None], dict[str, Sequence[SamplingRun]]] = {}
 """By prompt and patch, and then by sampler."""
 
 
@@ -40,19 +41,25 @@ def publish_warnings(node_id: str | None, warnings: list[str], logged: Sequence[
         send(WARNINGS_EVENT, {"node": node_id, "warnings": list(warnings)})
 
 
-def publish(node_id: str | None, run: SamplingRun) -> None:
-    """The log and the route's `nodes` get this run. The node shows all of its prompt's."""
-    prompt_id, sampler_id = prompt_graph.running_ids()
-    runs = _prompts_runs.get((prompt_id, node_id), {}) | {sampler_id: run}
+def announce(node_id: str | None, run: SamplingRun) -> None:
+    """As a run starts. What went wrong in this prompt's earlier runs stays on the node."""
+    shown = results.shared("results").get(prompt_graph.running_ids()[0] or "", {}).get(node_id, {}).get("warnings", [])
+    publish_warnings(node_id, list(dict.fromkeys([*shown, *run.warnings])), logged=shown)
+
+
+def publish(node_id: str | None, source: str | None, sampling: Sampling) -> None:
+    """The log and the route's `nodes` get the run that has just ended. The node shows all of its prompt's."""
+    prompt_id, run = sampling.prompt_id, sampling.runs[-1]
+    runs = _prompts_runs.get((prompt_id, node_id), {}) | {sampling.node_id: sampling.runs}
     keep_latest(_prompts_runs, (prompt_id, node_id), runs)
-    latest, whole = (report(card(), run.settings, some) for some in ([run], list(runs.values())))
+    latest, whole = report(card(), run.settings, [run]), report_on(card(), run.settings, source, runs)
     _log.info("Attention Patch on %s", "\n  ".join([label(card()), latest["summary"], *latest["lines"]]))
     publish_warnings(node_id, all_warnings(whole), logged=results.shared("warnings").get(node_id or "", ()))
     if node_id is not None:
         keep_latest(results.shared("runs"), node_id, list(map(_brief, latest["kernels"])))
         keep_latest(results.shared("reports"), node_id, {"prompt_id": prompt_id, "report": whole})
         results.add(node_id, report=whole)
-        send(EVENT, {"node": node_id, "lines": whole["lines"] or ["No attention call reached this patch."]})
+        send(EVENT, {"node": node_id, "lines": whole["lines"]})
 
 
 def _brief(row: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ a share of the others, which stand for those between them.
 
 from __future__ import annotations
 
+import math
 import random
 import threading
 from collections import Counter, defaultdict, deque
@@ -18,6 +19,7 @@ import torch
 from ...kernels.record import Measurement
 from .sparse_work import SparseWork
 from .stopwatch import Stopwatch, can_time
+from .unpatched import Baseline
 
 Row = tuple[str, str | None]
 """A kernel, and the reason why it is not simply the chosen mode's."""
@@ -42,8 +44,9 @@ class _Series:
     calls: int = 0
     times: dict[int, float] = field(default_factory=dict)
     """Seconds, by the index of the call."""
-    unpatched: Sequence[Stopwatch] | None = None
-    """Of one such call on the host's own attention. Empty if that could not be timed."""
+    baselines: list[Baseline] = field(default_factory=list)
+    compares_at: float = 0
+    """The count of calls at which the next baseline is due."""
 
     def seconds(self) -> float | None:
         """Of all its calls. The first may compile its kernel, so it counts as the mean of the next few."""
@@ -54,12 +57,25 @@ class _Series:
         early_calls = min(self.calls, ALWAYS_TIMED)
         return fmean(early or late) * early_calls + fmean(late or early) * (self.calls - early_calls)
 
+    def unpatched_seconds(self) -> float | None:
+        """Of all its calls, on the host's own attention."""
+        times = [min(map(Stopwatch.seconds, one.stopwatches)) for one in self.baselines if one.stopwatches]
+        return self.calls * fmean(times) if times else None
+
+    def setup_seconds(self) -> float:
+        timing = sum(watch.seconds() for one in self.baselines if one.is_new for watch in one.stopwatches)
+        seconds = self.seconds()
+        return timing + (max(self.times.get(0, 0) - seconds / self.calls, 0) if seconds else 0)
+
 
 class CallStats:
     def __init__(self) -> None:
         self.calls: Counter[Row] = Counter()
         self.sparse_work: defaultdict[Row, SparseWork] = defaultdict(SparseWork)
         """For sla's rows."""
+        self.loading_seconds = 0.0
+        self.parallel_cards: set[torch.device] = set()
+        """Those that run their passes at the same time, so that their calls' times overlap."""
         self._series: dict[tuple[Hashable, Row], _Series] = {}
         self._latest: dict[Hashable, _Series] = {}
         """By kind. A call's row is known only once it has run, and is nearly always that of the one before."""
@@ -113,25 +129,34 @@ class CallStats:
             return _mean_seconds(timed) * self.calls[row] if timed else None
 
     def uncompared_row(self, kind: Hashable) -> Row | None:
-        """The row of the latest call of this kind, until `compare` has been called for it."""
+        """The row of the latest call of this kind, while a call of `compare` is due for it."""
         series = self._latest.get(kind)
-        return series.row if series and series.unpatched is None else None
+        return series.row if series and series.calls >= series.compares_at else None
 
-    def compare(self, kind: Hashable, unpatched: Sequence[Stopwatch]) -> None:
-        self._latest[kind].unpatched = unpatched
+    def compare(self, kind: Hashable, baseline: Baseline) -> None:
+        series = self._latest[kind]
+        series.baselines.append(baseline)
+        wants_more = baseline.varies and len(series.baselines) < ENOUGH_TIMES
+        series.compares_at = series.calls + self._random.expovariate(TIMED_SHARE) if wants_more else math.inf
+
+    def baseline_names(self) -> set[str]:
+        return {one.name for series in self._all_series() for one in series.baselines if one.name and one.stopwatches}
 
     def speed_up(self) -> float | None:
         """Over the host's attention. Calls that were not compared count as no faster. Waits for the device."""
+        timed = [(own, series.unpatched_seconds()) for series in self._all_series() if (own := series.seconds())]
+        if all(unpatched is None for _, unpatched in timed):
+            return None
+        return sum(own if unpatched is None else unpatched for own, unpatched in timed) / sum(own for own, _ in timed)
+
+    def setup_seconds(self) -> float:
+        """Spent on compiling and timing, and left out of `seconds`. Waits for the device."""
+        return sum(series.setup_seconds() for series in self._all_series())
+
+    def _all_series(self) -> list[_Series]:
         with self._lock:
             self._read_all()
-            timed = [(series, seconds) for series in self._series.values() if (seconds := series.seconds())]
-        if not any(series.unpatched for series, _ in timed):
-            return None
-        unpatched = sum(
-            series.calls * min(map(Stopwatch.seconds, series.unpatched)) if series.unpatched else seconds
-            for series, seconds in timed
-        )
-        return unpatched / sum(seconds for _, seconds in timed)
+            return list(self._series.values())
 
     def _read_all(self) -> None:
         while self._running:

@@ -16,20 +16,23 @@ def facts_of(forecasters: Sequence[Forecaster]) -> dict[str, Any] | None:
         return None
     is_real = [step not in one.forecast_steps for one in forecasters for step in range(one.steps)]
     miss = finite_mean(miss for one in forecasters for miss in one.misses)
-    # The median, because the first step also compiles.
-    saved = sum(len(one.forecast_steps) * median(one.real_seconds) for one in forecasters if one.forecast_steps)
     return {
         "steps": len(is_real),
         "real_steps": [step for step, real in enumerate(is_real) if real],
         "measured_miss": None if miss is None else round(miss, 4),
-        "seconds_saved": round(saved, 4),
+        "seconds_saved": round(sum(map(seconds_saved, forecasters)), 4),
         "reason": "; ".join(dict.fromkeys(one.reason for one in forecasters)) if all(is_real) else None,
     }
 
 
-def sentence(facts: dict[str, Any], saved: str) -> str:
+def seconds_saved(forecaster: Forecaster) -> float:
+    """By the median step, because the first also compiles."""
+    return len(forecaster.forecast_steps) * median(forecaster.real_seconds or [0])
+
+
+def sentence(facts: dict[str, Any]) -> str:
     if facts["reason"]:
         return f"No step was forecast: {facts['reason']}."
     count, miss = facts["steps"] - len(facts["real_steps"]), facts["measured_miss"]
-    missed = "" if miss is None else f", at a measured miss of {miss:.1%}"
-    return f"Forecasting {count} of {facts['steps']} steps saved about {saved}{missed}."
+    missed = "" if miss is None else f", at a measured miss of {miss:.3f}"
+    return f"Forecast {count} of {facts['steps']} steps{missed}. The real ones were {facts['real_steps']}."

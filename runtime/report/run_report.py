@@ -11,11 +11,11 @@ from ...kernels.cards import Card
 from ..run import SamplingRun
 from ..schedule import EARLY_STEP
 from ..settings import Settings
-from . import forecast_report
+from . import forecast_report, saving
 from .call_stats import Row
 from .nan_trace import CAUSES
 from .sparse_work import SparseWork, finite_mean
-from .summary import summary
+from .summary import duration, error_verdict, summary
 
 FORMAT_VERSION = 1
 UNFINISHED = "The run did not finish."
@@ -41,23 +41,21 @@ def report(card: Card, settings: Settings | None, runs: Sequence[SamplingRun], *
         "sparsity_reached": _rounded(finite_mean(1 - share for share in shares)),
         "measured_error": _measured_error(works),
         **_speed_up(runs),
+        "baseline": ", ".join(sorted({name for run in runs for name in run.stats.baseline_names()})) or None,
         "forecast": forecast_report.facts_of([run.forecaster for run in runs if run.forecaster]),
         "sampling_seconds": round(sum(run.seconds for run in runs), 4),
         "warnings": list(dict.fromkeys([*warnings, *(text for run in runs for text in run.warnings)])),
         "not_finite": cause and {"cause": cause, "inputs_already_were": "inputs" in cause, "advice": CAUSES[cause]},
     }
     own_kernels = [row["kernel"] for row in kernels if is_own(row["kernel"])]
-    is_unfinished = any(UNFINISHED in run.warnings for run in runs)
-    host = runs[0].host if runs else ""
-    first_line, lines = summary(facts, own_kernels, host), _lines(facts, host)
-    if is_unfinished:
+    facts |= saving.facts_of(runs, is_known=facts["speed_up"] is not None or not own_kernels)
+    if UNFINISHED in facts["warnings"]:
         first_line = UNFINISHED
-    elif forecast := facts["forecast"]:
-        sentence = forecast_report.sentence(forecast, _duration(forecast["seconds_saved"]))
-        lines.append(sentence if forecast["reason"] else f"{sentence} The real ones were {forecast['real_steps']}.")
-        if not forecast["reason"] and not facts["not_finite"]:
-            first_line = f"{sentence} {first_line.replace('Nothing was sped up', 'Attention was not sped up')}"
-    return facts | {"summary": first_line, "lines": lines}
+    elif cause or (warnings and not runs):
+        first_line = all_warnings(facts)[0]
+    else:
+        first_line = summary(facts, own_kernels, is_trained=any(run.branches for run in runs))
+    return facts | {"summary": first_line, "lines": _lines(facts, runs)}
 
 
 def _speed_up(runs: Sequence[SamplingRun]) -> dict[str, float | None]:
@@ -92,26 +90,27 @@ def _rounded(share: float | None) -> float | None:
     return None if share is None else round(share, 4)
 
 
-def _lines(facts: dict[str, Any], host: str) -> list[str]:
+def _lines(facts: dict[str, Any], runs: Sequence[SamplingRun]) -> list[str]:
     lines = []
     for row in facts["kernels"]:
         parts = [f"{row['kernel']} x {row['calls']}"]
-        parts += [] if row["seconds"] is None else [_duration(row["seconds"])]
+        parts += [] if row["seconds"] is None else [duration(row["seconds"])]
         parts += [] if row["exact_share"] is None else [f"sparsity {1 - row['exact_share']:.3f}"]
         parts += [] if row["measured_error"] is None else [f"measured error {row['measured_error']:.3f}"]
         lines.append(", ".join(parts) + (f" ({row['reason']})" if row["reason"] else ""))
     if lines and all(row["seconds"] is not None for row in facts["kernels"]):
         attention = sum(row["seconds"] for row in facts["kernels"])
-        lines.append(f"Attention took {_duration(attention)} of the sampler's {_duration(facts['sampling_seconds'])}.")
+        lines.append(f"Attention took {duration(attention)} of the sampler's {duration(facts['sampling_seconds'])}.")
     if facts["unpatched_seconds"] is not None:
-        lines.append(f"{host}'s own attention would have taken {_duration(facts['unpatched_seconds'])}.")
+        own = f"{runs[0].host}'s own attention" + (f" ({facts['baseline']})" if facts["baseline"] else "")
+        lines.append(f"{own} would have taken {duration(facts['unpatched_seconds'])}.")
+    if (error := facts["measured_error"]) is not None:
+        lines.append(f"An error of {error:.3f} is {error_verdict(error)}.")
+    if facts["forecast"] and UNFINISHED not in facts["warnings"]:
+        lines.append(forecast_report.sentence(facts["forecast"]))
     return lines
 
 
 def all_warnings(facts: dict[str, Any]) -> list[str]:
     broken = facts["not_finite"]
     return ([f"The result is not finite. {broken['advice']}"] if broken else []) + facts["warnings"]
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"

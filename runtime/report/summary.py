@@ -1,11 +1,15 @@
-"""The first line of a report, for a reader who knows nothing of kernels."""
+"""The first line of a report: how much time the patch saved, and whether the user must do anything."""
 
 from __future__ import annotations
 
 from typing import Any
 
-SAME_SPEED = 1.05
+SAME_SPEED = 1.02
 SIMULATED = " on reference"
+LOW_ERROR, HIGH_ERROR = 0.05, 0.25
+"""Between them lies what is usual for `sla`. The help pages give the same figures."""
+NOTABLE_SETUP_SHARE = 0.1
+"""Of the time saved."""
 
 
 def is_simulated(kernel: str) -> bool:
@@ -13,34 +17,63 @@ def is_simulated(kernel: str) -> bool:
     return kernel.endswith(SIMULATED)
 
 
-def summary(facts: dict[str, Any], own_kernels: list[str], host: str) -> str:
+def summary(facts: dict[str, Any], own_kernels: list[str], is_trained: bool = False) -> str:
     """`own_kernels` are those that ran, without the ones to which declined calls went."""
-    if facts["not_finite"]:
-        return "The result is broken: it holds values that are not numbers."
-    if not facts["kernels"]:
-        return "Nothing was sped up: no attention call reached the patch."
-    if not own_kernels:
-        return "Nothing was sped up: the patch handed every attention call back."
-    if facts["speed_up"] is not None:
-        return f"Attention ran {_speed(facts['speed_up'])} {host}'s own{_loss(facts, own_kernels)}."
-    if any(map(is_simulated, own_kernels)):
-        return f"Attention was simulated{_loss(facts, own_kernels)}. A simulation has no speed-up."
-    return f"Attention ran through the patch{_loss(facts, own_kernels)}. Its speed-up was not measured."
+    saved, setup = facts["seconds_saved"] or 0, facts["setup_seconds"]
+    sentences = [_saving(facts, own_kernels)]
+    if saved > 0 and setup > max(1, NOTABLE_SETUP_SHARE * saved):
+        sentences.append(f"This run also spent {duration(setup)} on compiling and timing kernels.")
+    return " ".join([*sentences, _advice(facts, is_trained)])
 
 
-def _speed(speed_up: float) -> str:
+def _saving(facts: dict[str, Any], own_kernels: list[str]) -> str:
+    saved, speed_up, forecast = facts["seconds_saved"], facts["sampling_speed_up"], facts["forecast"]
+    has_forecast = forecast and not forecast["reason"]
+    if not own_kernels and not has_forecast:
+        why = (
+            "the patch handed every attention call back" if facts["kernels"] else "no attention call reached the patch"
+        )
+        return f"Nothing was sped up: {why}."
+    if speed_up is None:
+        if any(map(is_simulated, own_kernels)):
+            return "No saving was measured: the kernels were only simulated."
+        if has_forecast:
+            return (
+                f"Forecasting saved about {duration(forecast['seconds_saved'])}. The kernels' saving was not measured."
+            )
+        return "The time saved was not measured."
     if speed_up >= SAME_SPEED:
-        return f"{speed_up:.1f} times as fast as"
-    if speed_up * SAME_SPEED > 1:
-        return "about as fast as"
-    return f"{1 / speed_up:.1f} times slower than"
+        return f"Saved about {duration(saved)}: sampling ran {times(speed_up)} as fast."
+    if _is_slower(facts):
+        return f"Lost about {duration(-saved)}: sampling took {times(1 / speed_up)} as long."
+    return "No time was saved: sampling ran about as fast as without the patch."
 
 
-def _loss(facts: dict[str, Any], own_kernels: list[str]) -> str:
-    if facts["measured_error"] is not None:
-        return f", at a measured error of {facts['measured_error']:.1%}"
-    if facts["sparsity_reached"]:
-        return f", with {facts['sparsity_reached']:.0%} of it skipped"
-    if all(kernel.startswith("dense ") for kernel in own_kernels):
-        return ", and was exact"
-    return ", in 8 bits with nothing skipped"
+def _advice(facts: dict[str, Any], is_trained: bool) -> str:
+    settings = facts["settings"]
+    if count := len(facts["warnings"]):
+        return "Read the warning." if count == 1 else f"Read the {count} warnings."
+    # A model that was trained with SLA needs its mode, whatever that costs.
+    if _is_slower(facts) and settings and not is_trained:
+        if settings["strict"]:
+            return "Turn strict off."
+        return "Run without the patch." if settings["mode"] in ("auto", "dense") else "Try mode auto."
+    if (facts["measured_error"] or 0) > HIGH_ERROR:
+        return "The error is high: look at the result, or lower sparsity."
+    return "Nothing needs doing."
+
+
+def _is_slower(facts: dict[str, Any]) -> bool:
+    return (facts["sampling_speed_up"] or 1) * SAME_SPEED <= 1
+
+
+def error_verdict(error: float) -> str:
+    return "low" if error <= LOW_ERROR else "usual for sla" if error <= HIGH_ERROR else "high"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.1f} times" if ratio >= 1.5 else f"{ratio:.2f} times"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"

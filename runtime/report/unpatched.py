@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,27 +23,38 @@ SECONDS_BELIEVED = 15 * 60
 """A card that was busy or cold must not flatter or slight every later run."""
 
 
-class _Timing(NamedTuple):
-    taken_at: float
-    stopwatches: list[Stopwatch]
+class Baseline(NamedTuple):
+    """Of one call on the host's own attention."""
+
+    stopwatches: Sequence[Stopwatch] = ()
+    """Empty if it could not be timed."""
+    name: str = ""
+    """Of the host's function, where it has several."""
+    varies: bool = False
+    """Whether another layer's call of this shape may go to another function."""
+    is_new: bool = False
+    """Whether this run spent the time."""
 
 
-_timings: dict[Hashable, _Timing] = {}
+_timings: dict[Hashable, tuple[float, list[Stopwatch]]] = {}
 _lock = threading.Lock()
 
 
-def stopwatches_for(call: Call) -> list[Stopwatch]:
-    """Of this call, or of a recent one of its shape. Empty if it cannot be timed. Never waits for the device."""
+def stopwatches_for(call: Call) -> Baseline:
+    """Of this call, or of a recent one of its shape on the same function. Never waits for the device."""
     q, mask, device = call.q, call.mask, call.q.device
     if not can_time(device) or not is_timed(device, machine_of(device)):
-        return []
-    shape = call.fallback, device, q.dtype, q.shape, call.k.shape, call.causal, None if mask is None else mask.shape
-    timing = _timings.get(shape)
-    if timing is None or time.monotonic() - timing.taken_at > SECONDS_BELIEVED:
-        timing = _Timing(time.monotonic(), _time(device, call.unpatched))
-        with _lock:
-            keep_latest(_timings, shape, timing)
-    return timing.stopwatches
+        return Baseline()
+    name, varies = call.baseline() if hasattr(call, "baseline") else ("", False)
+    shapes = q.shape, call.k.shape, None if mask is None else mask.shape
+    key = call.fallback, name, device, q.dtype, shapes, call.causal, call.wants_exact
+    timing = _timings.get(key)
+    if timing and time.monotonic() - timing[0] <= SECONDS_BELIEVED:
+        return Baseline(timing[1], name, varies)
+    stopwatches = _time(device, call.unpatched)
+    with _lock:
+        keep_latest(_timings, key, (time.monotonic(), stopwatches))
+    return Baseline(stopwatches, name, varies, is_new=True)
 
 
 def _time(device: torch.device, attend: Callable[[], object]) -> list[Stopwatch]:

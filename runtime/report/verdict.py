@@ -44,4 +44,4 @@ def enforce_strict(run: SamplingRun, why_missed: str | None) -> None:
         problem = f"No call ran as {mode}: {reasons}."
     if problem and run.settings.strict:
         run.warnings.append(problem)
-        raise KernelError(f"Attention Patch stopped the run, because strict is on. {problem}")
+        raise KernelError(f"{problem} Attention Patch stopped the run, because strict is on.")

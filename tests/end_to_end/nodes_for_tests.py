@@ -18,7 +18,10 @@ import folder_paths
 import torch
 from aiohttp import web
 from comfy.patcher_extension import CallbacksMP, WrappersMP
+from comfy_execution.graph_utils import GraphBuilder
 from server import PromptServer
+
+import nodes
 
 TEXT = 19
 WAN = dict(image_model="wan2.1", model_type="t2v", dim=128, ffn_dim=8, num_heads=1, num_layers=3, text_dim=32)
@@ -362,6 +365,24 @@ async def pretend_that_times_count(_):
     return web.Response()
 
 
+class SampleThrice(nodes.KSampler):
+    """As a node for stages or tiles does: by itself, with NaN in the first stage, or by expanding into samplers."""
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": super().INPUT_TYPES()["required"] | {"expands": ("BOOLEAN",)}}
+
+    def sample(self, expands, latent_image, **inputs):
+        if not expands:
+            for factor in (torch.nan, 1, 1):
+                samples = super().sample(latent_image={"samples": latent_image["samples"] * factor}, **inputs)
+            return samples
+        graph = GraphBuilder()
+        for _ in range(3):
+            latent_image = graph.node("KSampler", latent_image=latent_image, **inputs).out(0)
+        return {"result": (latent_image,), "expand": graph.finalize()}
+
+
 class Finish:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "finish", True
 
@@ -373,5 +394,5 @@ class Finish:
         return ()
 
 
-NODES = (TinyModel, Witness, OtherAttention, Spoil, WatchOrders, SecondCard, Finish)
+NODES = (TinyModel, Witness, OtherAttention, Spoil, WatchOrders, SecondCard, SampleThrice, Finish)
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}

@@ -40,7 +40,7 @@ def calls_of(run, kernel):
 
 def test_the_inputs_in_their_stored_order(comfyui):
     node = comfyui.ask("/object_info/AttentionPatch")["AttentionPatch"]
-    assert node["display_name"] == "Attention Patch"
+    assert node["display_name"] == "Attention Patch (Sage, sparse)"
     assert node["input_order"]["required"] == ["model", "mode", "sparsity"]
     optional = {"sparse_start": Settings.sparse_start, "sparse_end": 1.0, "dense_blocks": "", "skipped": "auto"}
     optional |= {"regroup": True, "strict": False, "max_error": 0, "references": Settings.references, "forecast": 0}

@@ -73,7 +73,7 @@ def test_the_report_and_the_progress(comfyui):
     assert (forecast["steps"], forecast["reason"], facts["warnings"]) == (20, None, [])
     assert sum(row["calls"] for row in facts["kernels"]) == 8 * passes and len(sample.step_ends) == 20
     assert 0 < forecast["measured_miss"] < 0.2 and forecast["seconds_saved"] > 0
-    assert facts["summary"].startswith(f"Forecasting {20 - passes} of 20 steps saved about")
+    assert any(line.startswith(f"Forecast {20 - passes} of 20 steps") for line in facts["lines"])
     assert torch.equal(wan.sample(comfyui, render.workflow(CLIP, mode="dense", forecast=0.5)).latent, sample.latent)
 
 

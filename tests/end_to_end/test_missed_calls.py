@@ -37,7 +37,7 @@ def sparse_calls(run):
 
 
 def stops(comfyui, nodes, words):
-    with pytest.raises(RunError, match=f"strict is on.*{words}"):
+    with pytest.raises(RunError, match=f"{words}.*strict is on"):
         comfyui.run(nodes)
     assert status(comfyui, "warnings")[-1] == "The run did not finish."
 

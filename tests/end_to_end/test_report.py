@@ -87,6 +87,26 @@ def test_each_report_covers_the_samplers_that_made_its_samples(comfyui):
     outputs = comfyui.run(reporting(reporting(reporting(nodes), "beside"), "after"))
     found = [calls(outputs[f"report on {name}"]["attention_report"][0]) for name in (wan.SAMPLER, "beside", "after")]
     assert found == [CALLS, CALLS / 2, 2 * CALLS] and calls(status(comfyui, "reports")["report"]) == 2.5 * CALLS
+    assert outputs["report on after"]["attention_report"][0]["lines"][-1] == "This covers KSampler #8, KSampler #after."
+    assert {one["node"] for one in status(comfyui, "reports")["report"]["samplers"]} == {wan.SAMPLER, "beside", "after"}
+
+    # Another workflow has a sampler of its own under the same id, and the first one's samples are still cached.
+    nodes |= {"renamed": first, wan.SAMPLER: first | {"inputs": first["inputs"] | {"steps": 3}}}
+    nodes["finish"] = {"class_type": "Finish", "inputs": {"samples": ["renamed", 0]}}
+    comfyui.run(nodes)
+    nodes = reporting(nodes, "renamed")
+    nodes["report on renamed"]["inputs"]["model"] = [wan.PATCH, 0]
+    assert calls(comfyui.run(nodes)["report on renamed"]["attention_report"][0]) == CALLS
+
+
+@pytest.mark.parametrize("expands", [False, True])
+def test_a_node_that_samples_three_times_reports_them_all(comfyui, expands):
+    nodes = workflow(mode="sage2")
+    nodes[wan.SAMPLER] = {"class_type": "SampleThrice", "inputs": nodes[wan.SAMPLER]["inputs"] | {"expands": expands}}
+    facts = report(comfyui, nodes)
+    assert calls(facts) == 3 * CALLS and facts == status(comfyui, "reports")["report"]
+    assert facts["samplers"] == [{"node": wan.SAMPLER, "title": "SampleThrice", "runs": 3}]
+    assert facts["summary"].startswith("The result is not finite. The latent") != expands
 
 
 def test_two_experts_each_report_their_own_patch(comfyui):
@@ -151,6 +171,10 @@ def test_patched_and_plain_branches_from_one_loader(comfyui, plain):
     nodes["patched"] = {"class_type": "KSampler", "inputs": nodes[wan.SAMPLER]["inputs"] | {"model": ["patch", 0]}}
     assert torch.equal(wan.sample(comfyui, reporting(nodes, "patched")).latent, plain)
     assert calls(status(comfyui, "reports", "patch")["report"]) == CALLS
+    nodes = reporting(nodes)
+    nodes[f"report on {wan.SAMPLER}"]["inputs"]["model"] = ["patch", 0]
+    (facts,) = comfyui.run(reporting(nodes, "patched"))[f"report on {wan.SAMPLER}"]["attention_report"]
+    assert facts["kernels"] == [] and "no sampler that made these samples used this model" in facts["summary"]
 
 
 @pytest.mark.parametrize("how", ["error", "interrupt"])

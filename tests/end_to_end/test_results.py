@@ -50,6 +50,10 @@ def test_a_failed_and_an_unknown_prompt(comfyui):
     _, found = results(comfyui, insert(workflow(mode="sage2"), wan.SHIFT, "Spoil", where="error"))
     assert found["state"] == "failed" and "report" not in found["nodes"]
     assert found["nodes"][wan.PATCH]["report"]["summary"] == "The run did not finish."
+    _, found = results(
+        comfyui, insert(workflow(mode="sage2", strict=True), wan.SHIFT, "OtherAttention", manner="replace")
+    )
+    assert found["nodes"][wan.PATCH]["error"].startswith("Never called: a later node replaced this patch")
     assert comfyui.ask(f"/attention_patch/results/{uuid.uuid4()}") == {"state": "unknown", "nodes": {}}
 
 

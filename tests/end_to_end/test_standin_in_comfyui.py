@@ -1,7 +1,7 @@
 """Workflows and flags that need `sageattention`, in a real ComfyUI that lacks it."""
 
 import pytest
-from host import BACKEND, ON_SERVER, insert
+from host import BACKEND, ON_SERVER, insert, status
 
 from attention_patch.kernels.testing import fp64
 from attention_patch.standin.finder import real_location
@@ -28,3 +28,15 @@ def test_another_packs_sage_node(comfyui):
 def test_comfyuis_own_flag_with_two_copies_of_the_pack(comfyui, crowded):
     exact = wan.sample(comfyui, wan.workflow(VIDEO)).latent
     assert_runs_on_the_stand_in(crowded, wan.workflow(VIDEO), "sage2", exact)
+
+
+@ON_SERVER["crowded"]
+def test_the_baseline_is_never_the_stand_in(crowded):
+    crowded.fetch("/tests/timing", {})
+    try:
+        crowded.run(wan.workflow(wan.Video(128, 128, 9, steps=2), mode="sage2"))
+    finally:
+        crowded.fetch("/tests/card", {})
+    facts = status(crowded, "reports")["report"]
+    assert facts["baseline"] in ("attention_pytorch", "attention_sub_quad", "attention_xformers")
+    assert facts["seconds_saved"] is not None

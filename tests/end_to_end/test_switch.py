@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from host import BACKEND, SHARED_SIZE, insert, serve, status, store, store_settings, weights_with_branches
+from safetensors import safe_open
 
 from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.testing import fp64
@@ -71,6 +72,26 @@ def test_a_prompt_from_the_history_runs_again_as_it_did(comfyui, switch):
     stored["timer"]["inputs"]["run"] += " again"
     switch("sla")
     assert torch.equal(sample(comfyui, stored)[0], wan.saved_latent(comfyui, entry["outputs"]))
+
+
+def test_an_outputs_metadata_says_what_made_it_even_from_the_cache(comfyui, switch):
+    def saved(nodes, extra):
+        request = {"prompt": nodes, "extra_data": {"extra_pnginfo": {"workflow": {"extra": extra}}}}
+        (file,) = comfyui.wait(comfyui.ask("/prompt", request)["prompt_id"])["outputs"]["save"]["latents"]
+        with safe_open(comfyui.base / "output" / file["filename"], "pt") as opened:
+            return json.loads(opened.metadata()["workflow"])["extra"], json.loads(opened.metadata()["prompt"])
+
+    switch("int8")
+    nodes, made = wan.workflow(VIDEO), {"mode": "int8", "kernels": [f"int8 on {BACKEND}"], "forecast_steps": 0}
+    nodes[wan.SAMPLER]["inputs"]["cfg"] = 1
+    for prefix in ("sampled", "cached"):
+        nodes["save"]["inputs"]["filename_prefix"] = prefix
+        extra, prompt = saved(nodes, {})
+        ((patch, note),) = extra["attention_patch"].items()
+        assert note == {"default_mode": f"the setting {SETTING}", "samplers": {wan.SAMPLER: made}}
+        assert prompt[patch]["_meta"]["attention_patch"] == note
+    switch("off")
+    assert saved(nodes, extra)[0] == {}
 
 
 def test_a_guider_and_a_model_in_a_subgraph_are_patched(comfyui, switch):

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from attention_patch.kernels.cards import Card
+from attention_patch.runtime.forecast.forecaster import Forecaster
 from attention_patch.runtime.report import call_stats, stopwatch
 from attention_patch.runtime.report.call_stats import CallStats
 from attention_patch.runtime.report.run_report import report
+from attention_patch.runtime.report.unpatched import Baseline
 from attention_patch.runtime.run import SamplingRun
 from attention_patch.runtime.settings import Settings
 
@@ -133,13 +135,13 @@ def test_a_capture_holds_no_event(stats, call, card):
 
 @pytest.fixture
 def unpatched(clock):
-    def unpatched(*seconds):
+    def unpatched(*seconds, **facts):
         watches = [stopwatch.Stopwatch(CPU) for _ in seconds]
         for watch, taken in zip(watches, seconds, strict=True):
             watch.start()
             clock.now += taken
             watch.stop()
-        return watches
+        return Baseline(watches, **facts)
 
     return unpatched
 
@@ -151,7 +153,7 @@ def test_the_speed_up_weighs_each_kind_by_its_time_and_flatters_none(stats, call
         call(2, "declined", FALLBACK)
     assert stats.speed_up() is None and stats.uncompared_row("self") == ROW
     stats.compare("self", unpatched(30, 4))
-    stats.compare("text", [])
+    stats.compare("text", Baseline())
     assert stats.uncompared_row("self") is stats.uncompared_row("text") is None
     assert stats.speed_up() == pytest.approx((4 + 0.5 + 2) / (1 + 0.5 + 2))
 
@@ -168,4 +170,29 @@ def test_a_report_weighs_each_sampler_by_its_time(stats, call, clock, unpatched)
         other.stats.count(ticket, ROW)
     facts = report(Card("a card"), None, [first, other])
     assert (facts["speed_up"], facts["unpatched_seconds"]) == (3, 24)
-    assert facts["summary"].startswith("Attention ran 3.0 times as fast as ComfyUI's own")
+
+
+def test_layers_that_choose_their_own_attention_each_count_with_it(stats, call, unpatched):
+    for block in list(range(30)) * 10:
+        if stats.uncompared_row("self"):
+            stats.compare("self", unpatched(4 if block < 15 else 1, varies=True))
+        call(1)
+    assert stats.speed_up() == pytest.approx(2.5, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("cards", "forecast_steps", "saved", "speed_up"), [(1, [], 16, 2.6), (2, [], 8, 1.8), (1, [3, 4], 29, 3.9)]
+)
+def test_the_saving_is_of_the_steps_alone(stats, call, unpatched, cards, forecast_steps, saved, speed_up):
+    """Four real steps of 2.5 s, of which attention takes 1 in place of 5."""
+    for seconds in (21, 1, 1, 1):
+        call(seconds)
+    stats.compare("self", unpatched(6, 5, is_new=True))
+    run = SamplingRun(Settings(), CPU, float)
+    run.stats, run.seconds = stats, 100 + 20 + 11 + 10
+    stats.loading_seconds, stats.parallel_cards = 100, set(range(cards))
+    run.forecaster = Forecaster(0.5, [1] * (5 + len(forecast_steps)))
+    run.forecaster.forecast_steps, run.forecaster.real_seconds = forecast_steps, [33.5, 2.5, 2.5, 2.5]
+    facts = report(Card("a card"), run.settings, [run])
+    assert (facts["seconds_saved"], facts["sampling_speed_up"], facts["setup_seconds"]) == (saved, speed_up, 31)
+    assert facts["summary"].startswith(f"Saved about {saved}.0 s: sampling ran {speed_up} times as fast.")

@@ -4,25 +4,46 @@ import pytest
 
 from attention_patch.runtime.report.summary import summary
 
-FACTS = {"not_finite": None, "kernels": [{}], "speed_up": 2.0, "measured_error": None, "sparsity_reached": None}
+FACTS = {"kernels": [{}], "warnings": [], "forecast": None, "measured_error": 0.12, "setup_seconds": 0.3}
+FACTS |= {"seconds_saved": 9.5, "sampling_speed_up": 2.83, "settings": {"mode": "sla", "strict": False}}
+SAVED, DONE = "Saved about 9.5 s: sampling ran 2.8 times as fast.", "Nothing needs doing."
+LOST = "Lost about 2.0 s: sampling took 1.25 times as long."
+SLOWER = {"seconds_saved": -2, "sampling_speed_up": 0.8}
+UNKNOWN = {"seconds_saved": None, "sampling_speed_up": None}
+FORECAST = {"forecast": {"reason": None, "seconds_saved": 4}}
+OURS, SIMULATED = ["sla on mma"], ["sla on reference"]
 
 
 @pytest.mark.parametrize(
-    ("facts", "kernels", "words"),
+    ("facts", "kernels", "line"),
     [
-        ({"measured_error": 0.034}, ["sla on mma"], "2.0 times as fast as ComfyUI's own, at a measured error of 3.4%."),
-        ({"sparsity_reached": 0.9}, ["sla on mma"], "with 90% of it skipped."),
-        ({"sparsity_reached": 0.0}, ["sage2 on mma"], "in 8 bits with nothing skipped."),
-        ({}, ["dense on cudnn"], "and was exact."),
-        ({}, ["dense on cudnn", "int8 on mma"], "in 8 bits"),
-        ({"speed_up": 0.97}, ["int8 on mma"], "about as fast as"),
-        ({"speed_up": 0.5}, ["int8 on mma"], "2.0 times slower than"),
-        ({"speed_up": None}, ["int8 on mma"], "Its speed-up was not measured."),
-        ({"speed_up": None}, ["int8 on reference"], "A simulation has no speed-up."),
-        ({"speed_up": None}, [], "handed every attention call back."),
-        ({"speed_up": None, "kernels": []}, [], "no attention call reached the patch."),
-        ({"not_finite": {"cause": "model"}}, ["int8 on mma"], "The result is broken"),
+        ({}, OURS, f"{SAVED} {DONE}"),
+        (FORECAST, [], f"{SAVED} {DONE}"),
+        ({"warnings": ["a", "b"]}, OURS, f"{SAVED} Read the 2 warnings."),
+        ({"measured_error": 0.3}, OURS, f"{SAVED} The error is high: look at the result, or lower sparsity."),
+        ({"setup_seconds": 20}, OURS, f"{SAVED} This run also spent 20.0 s on compiling and timing kernels. {DONE}"),
+        (SLOWER, OURS, f"{LOST} Try mode auto."),
+        (SLOWER | {"settings": {"mode": "auto", "strict": False}}, OURS, f"{LOST} Run without the patch."),
+        (SLOWER | {"settings": {"mode": "int8", "strict": True}}, OURS, f"{LOST} Turn strict off."),
+        (
+            {"sampling_speed_up": 0.99},
+            OURS,
+            f"No time was saved: sampling ran about as fast as without the patch. {DONE}",
+        ),
+        (UNKNOWN, OURS, f"The time saved was not measured. {DONE}"),
+        (UNKNOWN | FORECAST, OURS, f"Forecasting saved about 4.0 s. The kernels' saving was not measured. {DONE}"),
+        (UNKNOWN | FORECAST, SIMULATED, f"No saving was measured: the kernels were only simulated. {DONE}"),
+        ({}, [], f"Nothing was sped up: the patch handed every attention call back. {DONE}"),
+        (
+            {"kernels": [], "warnings": ["a"]},
+            [],
+            "Nothing was sped up: no attention call reached the patch. Read the warning.",
+        ),
     ],
 )
-def test_it_claims_only_what_was_measured(facts, kernels, words):
-    assert words in summary(FACTS | facts, kernels, "ComfyUI")
+def test_it_claims_only_what_was_measured(facts, kernels, line):
+    assert summary(FACTS | facts, kernels) == line
+
+
+def test_a_model_that_was_trained_with_sla_is_never_told_to_leave_it():
+    assert summary(FACTS | SLOWER, OURS, is_trained=True) == f"{LOST} {DONE}"

@@ -61,6 +61,9 @@ def test_a_timing_serves_its_shape_for_a_while(inputs, monkeypatch):
     clock.return_value = unpatched.SECONDS_BELIEVED + 1
     sample(host, inputs)
     assert host.call_count == 3 * unpatched.RUNS
+    another_models = mock.Mock(__name__="attention_kitchen")
+    _, stats = sample(another_models, inputs)
+    assert another_models.call_count == unpatched.RUNS and stats.baseline_names() == {"attention_kitchen"}
 
 
 def test_a_host_that_runs_out_of_memory_costs_only_the_figure(kernel, inputs):
