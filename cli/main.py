@@ -98,6 +98,7 @@ def _add_run(runner: argparse.ArgumentParser) -> None:
         metavar="NODE.INPUT=VALUE",
         help="NODE is an id, a title or a class; a local image, audio file or clip is uploaded",
     )
+    runner.add_argument("--sweep", action="store_true", help="also render with several settings, and print the table")
     runner.add_argument("--count", type=_count, metavar="N", help="run N times, each with fresh seeds")
     runner.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="cancel a run that takes longer, and fail")
     runner.add_argument("--output", type=_path, default=Path("output"), metavar="FOLDER", help="default: %(default)s")

@@ -11,6 +11,7 @@ from .patch import AttentionPatch
 from .raylight import AttentionPatchRaylight
 from .report import AttentionPatchReport
 from .reporting import routes
+from .sweep.node import AttentionPatchSweep, SweepMeasure, SweepModel
 
 
 class AttentionPatchExtension(ComfyExtension):
@@ -27,4 +28,7 @@ class AttentionPatchExtension(ComfyExtension):
             AttentionPatchReport,
             AttentionPatchCompare,
             AttentionPatchRaylight,
+            AttentionPatchSweep,
+            SweepModel,
+            SweepMeasure,
         ]

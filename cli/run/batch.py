@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..progress import note
-from . import downloads, patches, seeds, source
+from . import downloads, patches, seeds, source, sweeps
 from .assignments import assign
 from .connection import Connection
 from .model_names import match_separators
@@ -33,7 +33,15 @@ class Batch:
         self._original = given.prompt or to_prompt(given.saved or {}, types.object_info)
         self.workflow = copy.deepcopy(self._original)
 
-        self._apply_mode(arguments.mode, arguments.sparsity)
+        # Notes and bypassed nodes have ids too.
+        saved_ids = [str(node.get("id")) for node in (given.saved or {}).get("nodes", ()) if isinstance(node, dict)]
+        if arguments.mode is not None:
+            patches.ensure_patched(self.workflow, types, saved_ids)
+            patches.set_on_patches(self.workflow, "mode", arguments.mode)
+        if arguments.sweep:
+            sweeps.ensure_swept(self.workflow, types, saved_ids)
+        if arguments.sparsity is not None:
+            patches.set_on_patches(self.workflow, "sparsity", arguments.sparsity)
         if arguments.forecast is not None:
             patches.set_forecast(self.workflow, arguments.forecast, types)
         assigned = {assign(self.workflow, assignment, types) for assignment in arguments.set}
@@ -55,16 +63,6 @@ class Batch:
             for (node_id, name), seed in chosen.items():
                 prompt[node_id]["inputs"][name] = seed
             yield Job(prompt, self._options(prompt), chosen)
-
-    def _apply_mode(self, mode: str | None, sparsity: float | None) -> None:
-        if mode is not None:
-            # Notes and bypassed nodes have ids too.
-            saved_nodes = self._source.saved["nodes"] if self._source.saved else []
-            saved_ids = [str(node.get("id")) for node in saved_nodes if isinstance(node, dict)]
-            patches.ensure_patched(self.workflow, self._types, saved_ids)
-            patches.set_on_patches(self.workflow, "mode", mode)
-        if sparsity is not None:
-            patches.set_on_patches(self.workflow, "sparsity", sparsity)
 
     def _options(self, prompt: Workflow) -> dict[str, Any]:
         """The save nodes write `extra_pnginfo` into their files, from which the UI opens the workflow again."""

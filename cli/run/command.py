@@ -108,3 +108,5 @@ def _show_progress(workflow: Workflow, event: str, data: dict[str, Any]) -> None
     if event == "progress" and data.get("max"):
         node = workflow.get(str(data.get("node")), {})
         show_progress(node.get("class_type", "node"), data["value"], data["max"])
+    elif event == "attention_patch.sweep" and data["sweep"]["progress"]:
+        note(data["sweep"]["progress"])

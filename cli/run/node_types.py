@@ -23,8 +23,12 @@ class NodeTypes:
         self._known |= everything
         return everything
 
-    def outputs(self, class_type: str) -> set[str]:
-        return {kind for kind in self._declaration(class_type).get("output", ()) if isinstance(kind, str)}
+    def outputs(self, class_type: str) -> list[str]:
+        """Each one's type."""
+        return [kind if isinstance(kind, str) else "COMBO" for kind in self._declaration(class_type).get("output", ())]
+
+    def is_output(self, class_type: str) -> bool:
+        return bool(self._declaration(class_type).get("output_node"))
 
     def inputs(self, class_type: str) -> dict[str, Declared]:
         return {spec.name: spec for spec in declared_inputs(self._declaration(class_type).get("input", {}))}

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from ..progress import note
 from .node_types import NodeTypes
-from .workflow import PATCH, PATCH_FORMAT_1, Place, RunError, Workflow, all_inputs, label, source_of, upstream
+from .workflow import PATCH, PATCH_FORMAT_1, Place, RunError, Workflow, all_inputs, label, new_ids, source_of, upstream
 
 PATCH_TYPES = (PATCH, "AttentionPatchRaylight")
 REPORT = "AttentionPatchReport"
@@ -44,19 +43,21 @@ def spell_out(node: dict[str, Any], types: NodeTypes) -> None:
         inputs |= meant | inputs
 
 
-def ensure_patched(workflow: Workflow, types: NodeTypes, reserved_ids: Iterable[str] = ()) -> None:
+def ensure_patched(
+    workflow: Workflow, types: NodeTypes, reserved_ids: Iterable[str] = (), option: str = "--mode"
+) -> None:
     """A workflow that uses a patch keeps its wiring, because it may leave a model unpatched on purpose."""
     patches = set(patch_ids(workflow))
     sampled = _sampled_models(workflow, types)
     if any(source_of(workflow, value) in patches for _, _, value in all_inputs(workflow)):
         for node_id, name in sampled:
             if patches.isdisjoint(upstream(workflow, workflow[node_id]["inputs"][name])):
-                note(f"--mode does not reach node {label(workflow, node_id)}, whose {name} has no Attention Patch")
+                note(f"{option} does not reach node {label(workflow, node_id)}, whose {name} has no Attention Patch")
         return
     if not sampled:
         for node in workflow.values():
             types.require(node["class_type"])
-        raise RunError("--mode has no place for an Attention Patch: no sampler or guider here takes a MODEL")
+        raise RunError(f"{option} has no place for an Attention Patch: no sampler or guider here takes a MODEL")
     _insert(workflow, sampled, types, reserved_ids)
 
 
@@ -74,7 +75,7 @@ def _samples(class_type: str, types: NodeTypes) -> bool:
     # Several packs bundle the model into a "pipe" for their own samplers.
     if any("PIPE" in kind for kind in outputs):
         return True
-    if class_type in NOT_SAMPLERS or not outputs & SAMPLER_OUTPUTS:
+    if class_type in NOT_SAMPLERS or SAMPLER_OUTPUTS.isdisjoint(outputs):
         return False
     # A node that hands the model on may only prepare a latent for the sampler after it.
     return "MODEL" not in outputs or "steps" in types.inputs(class_type)
@@ -82,15 +83,13 @@ def _samples(class_type: str, types: NodeTypes) -> bool:
 
 def _insert(workflow: Workflow, sampled: list[Place], types: NodeTypes, reserved_ids: Iterable[str]) -> None:
     """Last on the model's way, where no LoRA, merge or other attention node can undo it."""
-    # A node inside a subgraph has an id like 12:3.
-    outer_ids = [node_id.partition(":")[0] for node_id in (*workflow, *reserved_ids)]
-    new_ids = itertools.count(max((int(outer) for outer in outer_ids if outer.isdecimal()), default=0) + 1)
+    free_ids = new_ids(workflow, reserved_ids)
     patch_of: dict[tuple[str, int], str] = {}
     for node_id, name in sampled:
         inputs = workflow[node_id]["inputs"]
         source, slot = inputs[name]
         if (source, slot) not in patch_of:
-            patch_id = patch_of[source, slot] = str(next(new_ids))
+            patch_id = patch_of[source, slot] = next(free_ids)
             workflow[patch_id] = {
                 "class_type": PATCH,
                 "inputs": {"model": [source, slot], **_new_inputs(types)},

@@ -22,12 +22,14 @@ class Result:
     files: list[str] = field(default_factory=list)
     reports: dict[str, Any] = field(default_factory=dict)
     comparisons: dict[str, Any] = field(default_factory=dict)
+    sweeps: dict[str, Any] = field(default_factory=dict)
 
     def read_reports(self, outputs: dict[str, Any], connection: Connection) -> None:
         def shown(name: str) -> dict[str, Any]:
             return {node_id: output[name][0] for node_id, output in outputs.items() if name in output}
 
         self.reports = shown("attention_report") or self._from_status_route(connection)
+        self.sweeps = shown("attention_sweep")
         for node_id, facts in shown("attention_comparison").items():
             self.comparisons[node_id] = facts | {"table": outputs[node_id]["text"][1]}
 
@@ -49,6 +51,11 @@ class Result:
             lines += [f"  Warning: {warning}" for warning in warnings + report["warnings"]]
         for comparison in self.comparisons.values():
             lines += [comparison["table"], comparison["recommended"]["text"]]
+        for sweep in self.sweeps.values():
+            for row in sweep["rows"]:
+                problems = [row["error"]["message"]] if row["error"] else row["warnings"]
+                lines += [f"{row['label']}: {problem}" for problem in problems]
+            lines.append(sweep["table"] or "The sweep did not finish.")
         return lines or ["No Attention Patch ran: there is none, or ComfyUI had the samples in its cache."]
 
 
@@ -62,6 +69,7 @@ def as_json(results: list[Result], uploads: dict[str, str], error: str | None) -
             "files": [file for result in results for file in result.files],
             "reports": results[-1].reports,
             "comparisons": results[-1].comparisons,
+            "sweeps": results[-1].sweeps,
             "uploads": uploads,
             "runs": [asdict(result) for result in results],
         }

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 Workflow = dict[str, dict[str, Any]]
@@ -39,6 +40,12 @@ def upstream(workflow: Workflow, value: object) -> Iterator[str]:
             seen.add(node_id)
             values += workflow[node_id]["inputs"].values()
             yield node_id
+
+
+def new_ids(workflow: Workflow, reserved_ids: Iterable[str]) -> Iterator[str]:
+    # A node inside a subgraph has an id like 12:3.
+    outer_ids = [node_id.partition(":")[0] for node_id in (*workflow, *reserved_ids)]
+    return map(str, itertools.count(max((int(outer) for outer in outer_ids if outer.isdecimal()), default=0) + 1))
 
 
 def label(workflow: Workflow, node_id: str) -> str:

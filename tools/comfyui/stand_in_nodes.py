@@ -41,6 +41,19 @@ class WithoutVAEScaling(io.ComfyNode):
         return io.NodeOutput({"samples": Wan21().process_in(samples["samples"])})
 
 
+class LatentAsImages(io.ComfyNode):
+    """The small models' latents are their pictures, two pixels by two to a cell."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("LatentAsImages", inputs=[io.Latent.Input("samples")], outputs=[io.Image.Output()])
+
+    @classmethod
+    def execute(cls, samples: Any) -> io.NodeOutput:
+        frames = torch.pixel_shuffle(samples["samples"].transpose(1, 2).flatten(0, 1), 2)
+        return io.NodeOutput((frames[:, :3].movedim(1, 3) / 2 + 0.5).clamp(0, 1))
+
+
 class TimeSteps(io.ComfyNode):
     """`run` only keeps ComfyUI from answering out of its cache. `real_steps` overrule those that a forecast chooses."""
 
@@ -118,7 +131,7 @@ class StepEnds(io.ComfyNode):
 
 class StandIns(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [RandomConditioning, WithoutVAEScaling, TimeSteps, CopyInput, StepEnds]
+        return [RandomConditioning, WithoutVAEScaling, LatentAsImages, TimeSteps, CopyInput, StepEnds]
 
 
 async def comfy_entrypoint() -> StandIns:
