@@ -92,7 +92,8 @@ class Copies:
         if key not in self._copied or is_sampler or not getattr(kind, "OUTPUT_NODE", False):
             return None
         wanted = str(kind.RETURN_TYPES[slot])
-        return next((link for name, link in _links(node).items() if str(get_input_info(kind, name)[0]) == wanted), None)
+        given = {name: link for name, link in _links(node).items() if link[0] in self._copied}
+        return next((link for name, link in given.items() if str(get_input_info(kind, name)[0]) == wanted), None)
 
     def _sure_frames(self) -> list[Link]:
         """Without those behind a switch, which a link would force to be made."""
