@@ -1,4 +1,4 @@
-"""A ComfyUI pack for the tests: stand-ins for the text encoders and VAEs that the image-to-video templates load.
+"""A ComfyUI pack for the tests: stand-ins for the text encoders and VAEs that the H3 and LTX templates load.
 
 They give tensors of the real ones' shapes, so every other node of a template can run as it is.
 """

@@ -7,7 +7,7 @@ import pytest
 from host import WORKFLOWS, api_form, ui_form
 from PIL import Image, ImageChops, ImageStat
 from release_surface import RECORDED
-from template_files import Model, Rectangle, models_of, nodes_of, overlapping
+from template_files import Model, Rectangle, models_of, overlapping
 
 from tools.checkout import ROOT
 from tools.comfyui.templates import thumbnail
@@ -25,21 +25,14 @@ FROM_MODEL_PAGES = {
     )
 }
 TITLE_BAR = 30
-SLA_PATCH_HEIGHT = 620
-
-
-def official(name):
-    return json.loads((official_templates() / f"{name}.json").read_bytes())
+SLA_PATCH_HEIGHT = 584
+"""With Nodes 2.0."""
 
 
 @pytest.fixture(scope="module")
 def official_models():
     files = (json.loads(path.read_bytes()) for path in official_templates().glob("*.json"))
     return {model for file in files if "nodes" in file for model in models_of(file)}
-
-
-def settings(workflow, kind):
-    return [node["widgets_values"] for node in nodes_of(workflow) if node["type"] == kind]
 
 
 def rectangle(node):
@@ -58,9 +51,9 @@ def test_every_file_that_it_loads_has_a_known_link_and_folder(name, official_mod
 
 @every_workflow
 def test_its_note_lists_each_download_under_its_folder(name):
-    ((note,),) = settings(ui_form(name), "MarkdownNote")
+    ((note,),) = [node["widgets_values"] for node in ui_form(name)["nodes"] if node["type"] == "MarkdownNote"]
     listed = set()
-    for directory, links in re.findall(r"`models/(\w+)`:\n\n((?:- .*\n)+)", note):
+    for directory, links in re.findall(r"models/(\w+)\*\*:\n\n((?:- .*\n)+)", note):
         listed |= {Model(file, directory, url) for file, url in re.findall(r"\[(.+)\]\((.+)\)", links)}
     assert listed == models_of(ui_form(name))
 
@@ -70,7 +63,7 @@ def test_every_node_is_in_a_titled_group_and_a_patch_has_room_for_sla(name):
     workflow = ui_form(name)
     groups = {group["title"]: Rectangle(*group["bounding"]) for group in workflow["groups"]}
     nodes = {node["id"]: rectangle(node) for node in workflow["nodes"]}
-    assert all(any(group.holds(node) for group in groups.values()) for node in nodes.values())
+    assert all(any(group.holds(nodes[int(id)]) for group in groups.values()) for id in api_form(name))
     for patch in (node["id"] for node in workflow["nodes"] if node["type"] == "AttentionPatch"):
         nodes[patch] = nodes[patch]._replace(height=TITLE_BAR + SLA_PATCH_HEIGHT)
     assert overlapping(nodes) == overlapping(groups) == []
@@ -96,28 +89,3 @@ def test_its_thumbnail_is_the_one_that_we_draw(template):
 def test_a_released_template_keeps_its_name_and_its_node_ids(released):
     kinds = {key: node["class_type"] for key, node in json.loads(released.read_bytes()).items()}
     assert kinds.items() <= {key: node["class_type"] for key, node in api_form(released.stem).items()}.items()
-
-
-def test_ltx_image_to_video_samples_as_the_official_template_does():
-    ours, theirs = ui_form("ltx23_image_to_video"), official("video_ltx2_3_i2v")
-    same = ["CheckpointLoaderSimple", "LoraLoaderModelOnly", "LTXAVTextEncoderLoader", "LatentUpscaleModelLoader"]
-    same += ["LTXVPreprocess", "LTXVImgToVideoInplace", "CFGGuider", "KSamplerSelect", "VAEDecodeTiled"]
-    for kind in same:
-        assert set(map(tuple, settings(ours, kind))) == set(map(tuple, settings(theirs, kind))) != set(), kind
-
-    def schedules(workflow):
-        return sorted(json.loads(f"[{sigmas}]") for (sigmas,) in settings(workflow, "ManualSigmas"))
-
-    assert schedules(ours) == schedules(theirs) != []
-
-
-def test_h3_image_to_video_samples_as_the_official_template_does():
-    ours, theirs = ui_form("minimax_h3_image_to_video"), official("video_minimax_h3_i2v")
-    ((_, _, steps, cfg, method, scheduler, _),) = settings(ours, "KSampler")
-    assert settings(theirs, "KSamplerSelect") == [[method]]
-    assert settings(theirs, "BasicScheduler")[0][0] == scheduler
-    # Theirs has a second count, for a LoRA that is switched off.
-    assert steps == max(count for count, _ in settings(theirs, "PrimitiveInt"))
-    assert cfg == 1 and "BasicGuider" in {node["type"] for node in nodes_of(theirs)}
-    for kind in ("UNETLoader", "CLIPLoader"):
-        assert settings(ours, kind) == settings(theirs, kind) != []

@@ -1,13 +1,15 @@
 """The templates in Chromium, opened from the template browser of a ComfyUI that has none of their models."""
 
 import contextlib
+import io
 
 import pytest
 from editor import QUIET_SETTINGS, editing, expect
 from host import ON_SERVER, WORKFLOWS, api_form, needs, ui_form
+from PIL import Image
 from template_files import Rectangle, models_of, overlapping
 
-SMALLEST_WINDOW = {"width": 1500, "height": 900}
+SMALLEST_WINDOW = {"width": 1440, "height": 790}
 FULLEST = ["ltx23_image_to_video", "minimax_h3_image_to_video"]
 # Each of these gives [id, [x, y, width, height]] for every node.
 ON_THE_CANVAS = "app.canvas.draw(true, true); return app.graph.nodes.map(n => [n.id, [...n.getBounding()]]);"
@@ -15,6 +17,16 @@ IN_THE_PAGE = """return app.graph.nodes.map(n => {
     const box = document.querySelector(`.lg-node[data-node-id="${n.id}"]`).getBoundingClientRect();
     return [n.id, [box.x, box.y, box.width, box.height]];
 });"""
+NOTE = ".comfy-markdown .tiptap, .comfy-markdown-content"
+# A canvas turns a colour in any notation into bytes.
+TEXT_COLOURS = """note => [...note.querySelectorAll("*")].map(part => {
+    const pen = new OffscreenCanvas(1, 1).getContext("2d");
+    pen.fillStyle = getComputedStyle(part).color;
+    pen.fillRect(0, 0, 1, 1);
+    return [...pen.getImageData(0, 0, 1, 1).data.slice(0, 3)];
+})"""
+LEAST_CONTRAST = 4.5
+"""What the Web Content Accessibility Guidelines ask of text."""
 
 
 @contextlib.contextmanager
@@ -57,6 +69,15 @@ def assert_readable(editor, measure):
     assert overlapping({id: Rectangle(*box) for id, box in editor.do(measure)}) == []
 
 
+def contrast(*colours):
+    def luminance(colour):
+        red, green, blue = (((value / 255 + 0.055) / 1.055) ** 2.4 for value in colour)
+        return 0.2126 * red + 0.7152 * green + 0.0722 * blue
+
+    darker, lighter = sorted(map(luminance, colours))
+    return (lighter + 0.05) / (darker + 0.05)
+
+
 @ON_SERVER["pinned"]
 @pytest.mark.parametrize("name", WORKFLOWS)
 def test_it_opens_readable_and_equals_its_api_form(pinned, name):
@@ -90,3 +111,16 @@ def test_the_newest_front_end_offers_its_models_and_opens_it_readable(newest, na
     newest.screenshot(f"template-{name}-nodes-2")
     assert_readable(newest, IN_THE_PAGE)
     assert newest.prompt() == api_form(name)
+
+
+@pytest.mark.parametrize("which", [pytest.param(name, marks=ON_SERVER[name]) for name in ("pinned", "newest")])
+def test_the_note_is_readable_in_both_themes(request, which):
+    editor = request.getfixturevalue(which)
+    editor.do("await app.loadGraphData(a[0]); app.canvas.ds.fitToBounds([0, 0, 400, 600]);", ui_form("wan21_compare"))
+    note = editor.page.locator(NOTE)
+    for theme in ("light", "dark"):
+        editor.do("await app.extensionManager.setting.set('Comfy.ColorPalette', a[0]);", theme)
+        editor.screenshot(f"template-note-{which}-{theme}")
+        picture = Image.open(io.BytesIO(note.screenshot())).convert("RGB")
+        _, paper = max(picture.getcolors(picture.width * picture.height))
+        assert min(contrast(ink, paper) for ink in note.evaluate(TEXT_COLOURS)) >= LEAST_CONTRAST, theme

@@ -1,4 +1,4 @@
-"""The image-to-video templates, from a picture to a saved video, with tiny models in the place of their loaders."""
+"""The H3 and LTX templates, through to a saved video, with tiny models in the place of their loaders."""
 
 import av
 import pytest
@@ -22,20 +22,25 @@ def only(nodes, kind):
     return key
 
 
-def with_tiny_models(comfyui, name, family, loaders):
+def with_tiny_models(name, family, loaders):
     """`loaders` says, by a loader's id, what takes the place of each of its outputs."""
     nodes = {key: node for key, node in api_form(name).items() if key not in loaders}
     for inputs in (node["inputs"] for node in nodes.values()):
         for input_name, value in inputs.items():
             if isinstance(value, list) and value[0] in loaders:
                 inputs[input_name] = loaders[value[0]][value[1]]
-    # Of another shape than the video's.
-    Image.new("RGB", (300, 400), COLOUR).save(comfyui.base / "input" / "portrait.png")
-    nodes[only(nodes, "LoadImage")]["inputs"]["image"] = "portrait.png"
     nodes[only(nodes, "AttentionPatch")]["inputs"] |= {"mode": "sla", "strict": True}
     model = {"family": family, "seed": 0, "text": 19, "referring": False, "subclass": False}
     nodes["model"] = {"class_type": "TinyModel", "inputs": model}
     nodes["codecs"] = {"class_type": "TinyCodecs", "inputs": {"family": family}}
+    return nodes
+
+
+def with_picture(comfyui, nodes, colour, **size):
+    # Of another shape than the video's.
+    Image.new("RGB", (300, 400), colour).save(comfyui.base / "input" / "portrait.png")
+    nodes[only(nodes, "LoadImage")]["inputs"]["image"] = "portrait.png"
+    nodes[only(nodes, "ImageScale")]["inputs"] |= size
     return nodes
 
 
@@ -53,27 +58,38 @@ def run_to_a_video(comfyui, nodes, steps):
 
 def test_h3(comfyui):
     loaders = {"1": [MODEL], "3": [VIDEO_VAE], "4": [CLIP], "9": [AUDIO_VAE]}
-    nodes = with_tiny_models(comfyui, "minimax_h3_image_to_video", "h3", loaders)
-    nodes[only(nodes, "ImageScale")]["inputs"] |= {"width": 384, "height": 320}
+    nodes = with_tiny_models("minimax_h3_image_to_video", "h3", loaders)
     nodes[only(nodes, "MiniMaxH3ImageToVideo")]["inputs"]["length"] = 22
     nodes[only(nodes, "KSampler")]["inputs"]["steps"] = 2
-    frames = run_to_a_video(comfyui, nodes, steps=2)
+    frames = run_to_a_video(comfyui, with_picture(comfyui, nodes, COLOUR, width=384, height=320), steps=2)
     assert (len(frames), frames[0].size) == (22, (384, 320))
-
-    Image.new("RGB", (300, 400), "white").save(comfyui.base / "input" / "portrait.png")
-    assert run_to_a_video(comfyui, nodes, steps=2)[0].tobytes() != frames[0].tobytes()
+    assert run_to_a_video(comfyui, with_picture(comfyui, nodes, "white"), steps=2)[0].tobytes() != frames[0].tobytes()
 
 
-def test_ltx(comfyui):
-    loaders = {"1": [MODEL, None, VIDEO_VAE], "4": [CLIP], "5": [AUDIO_VAE], "6": [["upscaler", 0]]}
-    nodes = with_tiny_models(comfyui, "ltx23_image_to_video", "ltx-2", loaders)
+def tiny_ltx(comfyui, name, clip, audio_vae, upscaler):
+    """Takes the ids of those loaders."""
+    loaders = {"1": [MODEL, None, VIDEO_VAE], clip: [CLIP], audio_vae: [AUDIO_VAE], upscaler: [["upscaler", 0]]}
+    nodes = with_tiny_models(name, "ltx-2", loaders)
     nodes["upscaler"] = {"class_type": "TinyUpscaler", "inputs": {}}
     key = "diffusion_model.transformer_blocks.0.attn1.to_v.lora_{}.weight"
     lora = {key.format("down"): torch.full((4, 64), 0.01), key.format("up"): torch.full((64, 4), 0.01)}
     nodes[only(nodes, "LoraLoaderModelOnly")]["inputs"]["lora_name"] = store(comfyui, "ltx.pt", lora, "loras").name
-    nodes[only(nodes, "EmptyLTXVLatentVideo")]["inputs"] |= {"width": 256, "height": 192, "length": 25}
+    nodes[only(nodes, "EmptyLTXVLatentVideo")]["inputs"]["length"] = 25
     nodes[only(nodes, "LTXVEmptyLatentAudio")]["inputs"]["frames_number"] = 25
-    frames = run_to_a_video(comfyui, nodes, steps=8 + 3)
+    return nodes
+
+
+def test_ltx2(comfyui):
+    nodes = tiny_ltx(comfyui, "ltx2_text_to_video", clip="3", audio_vae="7", upscaler="23")
+    nodes[only(nodes, "EmptyLTXVLatentVideo")]["inputs"] |= {"width": 256, "height": 192}
+    nodes[only(nodes, "LTXVScheduler")]["inputs"]["steps"] = 2
+    frames = run_to_a_video(comfyui, nodes, steps=2 + 3)
+    assert (len(frames), frames[0].size) == (25, (512, 384))
+
+
+def test_ltx23(comfyui):
+    nodes = tiny_ltx(comfyui, "ltx23_image_to_video", clip="4", audio_vae="5", upscaler="6")
+    frames = run_to_a_video(comfyui, with_picture(comfyui, nodes, COLOUR, width=512, height=384), steps=8 + 3)
     assert (len(frames), frames[0].size) == (25, (512, 384))
     assert frames[0].getpixel((256, 192)) == pytest.approx(COLOUR, abs=12)
     assert frames[-1].getpixel((256, 192)) != pytest.approx(COLOUR, abs=12)

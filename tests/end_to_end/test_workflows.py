@@ -1,18 +1,45 @@
 """The templates, against a running ComfyUI that has empty files of the models' real names."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 from host import NEWER_WORKFLOWS, WORKFLOWS, api_form, needs, ui_form
-from template_files import models_of
+from template_files import differences, models_of, recipe
 
 from attention_patch.cli.install import FOLDER_NAME
+from attention_patch.cli.run.ui_form import to_prompt
 from tools.checkout import ROOT
 from tools.comfyui.templates import export
 from tools.comfyui.templates.catalogue import TEMPLATES
+from tools.comfyui.web_packages import official_templates
 
 pytestmark = pytest.mark.xdist_group("workflows")
 NOT_FOR_THE_OLDEST_HOST = (*NEWER_WORKFLOWS, "ltx23_image_to_video", "minimax_h3_image_to_video")
+OFFICIAL = {
+    "hunyuan_text_to_video": "hunyuan_video_text_to_video",
+    "ltx23_image_to_video": "video_ltx2_3_i2v",
+    "ltx2_text_to_video": "video_ltx2_t2v",
+    "minimax_h3_image_to_video": "video_minimax_h3_i2v",
+    "minimax_h3_text_to_video": "video_minimax_h3_t2v",
+    "wan21_text_to_video": "text_to_video_wan",
+    "wan22_image_to_video": "video_wan2_2_14B_i2v",
+}
+# The first makes no video, and ComfyUI has no template for the second's model.
+WITHOUT_AN_OFFICIAL = {"wan21_compare", "wan21_sla_checkpoint"}
+# A ComfyUI without kornia lacks this node. These are the inputs that LTX-2.3's official template uses.
+SCALINGS = {
+    "scale dimensions": {"width": ["INT", {}], "height": ["INT", {}], "crop": ["STRING", {}]},
+    "scale longer dimension": {"longer_size": ["INT", {}]},
+}
+RESIZE_INPUTS = {
+    "input": ["IMAGE", {}],
+    "resize_type": [
+        "COMFY_DYNAMICCOMBO_V3",
+        {"options": [{"key": key, "inputs": {"required": inputs}} for key, inputs in SCALINGS.items()]},
+    ],
+    "scale_method": ["STRING", {}],
+}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +71,27 @@ def test_both_forms_are_what_the_generator_writes(comfyui, known, template):
     remedy = "run python -m tools.comfyui.templates"
     assert api_form(template.name) == json.loads(export.api_form(template, known)), remedy
     assert ui_form(template.name) == json.loads(export.ui_form(template, known)), remedy
+
+
+def with_any_request(name):
+    """Our template, with a wild card for what the user chooses: the prompt, the picture and the seed."""
+    prompt = api_form(name)
+    titles = {str(node["id"]): node.get("title") for node in ui_form(name)["nodes"]}
+    for id, node in prompt.items():
+        inputs = node["inputs"]
+        chosen = {"Prompt": {"text", "prompt"}, "First frame": {"image"}}.get(titles[id], set())
+        # A later stage keeps the official template's seed.
+        chosen |= {seed for seed in ("seed", "noise_seed") if inputs.get(seed) == 1}
+        inputs |= dict.fromkeys(chosen & inputs.keys(), ANY)
+    return prompt
+
+
+@pytest.mark.parametrize("name", sorted(set(WORKFLOWS) - WITHOUT_AN_OFFICIAL))
+def test_it_makes_the_video_of_comfyuis_own_template_but_for_the_patch(comfyui, known, name):
+    needs(comfyui, "0.30.0")
+    saved = json.loads((official_templates() / f"{OFFICIAL[name]}.json").read_bytes())
+    theirs = to_prompt(saved, {"ResizeImageMaskNode": {"input": {"required": RESIZE_INPUTS}}} | known)
+    assert differences(recipe(with_any_request(name)), recipe(theirs)) == set()
 
 
 @pytest.mark.parametrize("node", [f"AttentionPatch{kind}" for kind in ("", "Loader", "Report", "Compare", "Raylight")])

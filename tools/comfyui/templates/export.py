@@ -12,8 +12,9 @@ from .schema import Input, Schema, schemas_of
 
 GROUP_COLOUR = "#3f789e"
 ATTENTION_COLOUR = "#b58b2a"
-# Dark, because Nodes 2.0 draws links in grey, which is lost on a note's usual brown.
-EMPTY_NOTE: dict[str, Any] = {"color": "#222", "bgcolor": "#000", "inputs": [], "outputs": [], "properties": {}}
+EMPTY_NOTE: dict[str, Any] = {"inputs": [], "outputs": [], "properties": {}}
+# The canvas behind a note suits its links in both themes. No colour of a node's own does.
+NOTE_COLOURS = {"color": "transparent", "bgcolor": "transparent"}
 
 
 class Link(NamedTuple):
@@ -39,12 +40,12 @@ def ui_form(template: Template, object_info: dict[str, Any]) -> str:
     places = layout.arrange(template, schemas, read_me)
     links = _links(template.nodes, schemas)
     contents = {node: _contents(node, schemas[node.kind], links) for node in template.nodes}
-    contents[read_me] = EMPTY_NOTE | {"widgets_values": [note.text(template)]}
+    contents[read_me] = EMPTY_NOTE | NOTE_COLOURS | {"widgets_values": [note.text(template)]}
     sources = {node: [output.node for output in node.sources.values()] for node in contents}
     order = list(graphlib.TopologicalSorter(sources).static_order())
     nodes = []
     for node, content in contents.items():
-        frame = _frame(node, places.nodes[node], node.kind in template.collapsed)
+        frame = _frame(node, places.nodes[node], template.is_collapsed(node))
         nodes.append(frame | {"order": order.index(node)} | content)
     workflow = {
         "version": 0.4,

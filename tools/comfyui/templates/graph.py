@@ -60,8 +60,11 @@ class Template:
     """The note's own part, in Markdown."""
     columns: Sequence[Sequence[Group]]
     """From left to right, and each from the top."""
-    collapsed: Collection[str] = ()
-    """The kinds of node that show only their title, so that a large template still opens readable."""
+    collapsed: Collection[Node | str] = ()
+    """The nodes, or kinds of node, that show only their title, so that a large template still opens readable."""
+
+    def is_collapsed(self, node: Node) -> bool:
+        return node in self.collapsed or node.kind in self.collapsed
 
     @property
     def nodes(self) -> list[Node]:

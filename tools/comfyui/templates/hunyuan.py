@@ -25,10 +25,10 @@ def text_to_video() -> Template:
         "Text to video",
         f"Write a prompt and press **Run** for three seconds of video at 480p.\n\n{parts.TRY_FORECAST}",
         [
-            [Group("Models", model, clip, vae)],
+            [Group("Models", model, clip)],
             [Group("Prompt", text, guided), Group("Video size", latent)],
             [Group("Attention", patch, report)],
             [Group("Sampling", shift, sampler)],
-            [Group("Video", frames, *parts.save_video(12, images=frames, fps=24.0))],
+            [Group("Video", vae, frames, *parts.save_video(12, images=frames, fps=24.0))],
         ],
     )

@@ -1,7 +1,7 @@
 """Places a template's groups and nodes.
 
 The template browser zooms until the nodes fill three quarters of the window, and below a zoom of 0.57 the canvas
-draws no text. In a window of 1500 x 900, that leaves about 1,970 x 1,180 for a template.
+draws no text. In a window of 1440 x 790, that leaves 1,870 x 1,016 for the nodes, with their title bars.
 """
 
 from __future__ import annotations
@@ -18,8 +18,10 @@ NODE_TITLE = 30
 GROUP_TITLE = 44
 MARGIN = 10
 GAP = 16
+COLLAPSED = 22
+"""With the gap, this holds a title bar."""
 WIDTH = 270
-WIDE = 360
+WIDE = 350
 """For a prompt or a picture, and for the first column, whose loaders show the names of files."""
 # Nodes 2.0 draws taller rows than the canvas does, and the same file must suit both.
 SOCKET_ROW = 24
@@ -36,14 +38,15 @@ class Size(NamedTuple):
 SIZES = {
     "MarkdownNote": Size(WIDE, 440),
     # With room for their panels and previews.
-    "AttentionPatch": Size(400, 380),
-    "AttentionPatchLoader": Size(400, 170),
-    "AttentionPatchReport": Size(400, 260),
+    "AttentionPatch": Size(400, 590),
+    "AttentionPatchLoader": Size(WIDE, 170),
+    "AttentionPatchReport": Size(WIDE, 250),
     "AttentionPatchCompare": Size(620, 900),
     "LoadImage": Size(WIDE, 320),
-    "SaveVideo": Size(WIDE, 340),
+    "SaveVideo": Size(WIDE, 290),
 }
-SLA_PATCH = Size(400, 620)
+LOWEST_PATCH = Size(400, 340)
+"""A patch grows when the user chooses sla. One that has no node beneath it needs no room for that."""
 
 
 class Box(NamedTuple):
@@ -62,9 +65,9 @@ class Layout:
 def arrange(template: Template, schemas: dict[str, Schema], note: Node) -> Layout:
     """The note stands at the top of the first column, and takes what height that column has to spare."""
     columns = [[Group("About", note), *template.columns[0]], *template.columns[1:]]
-    sizes = {node: _size(node, schemas) for node in (note, *template.nodes)}
     lowest = [column[-1].nodes[-1] for column in columns]
-    rooms = {node: _room(node, size, template, node in lowest) for node, size in sizes.items()}
+    sizes = {node: _size(node, schemas, node in lowest) for node in (note, *template.nodes)}
+    rooms = {node: COLLAPSED if template.is_collapsed(node) else NODE_TITLE + sizes[node].height for node in sizes}
     height = max(_column_height(column, rooms) for column in columns)
     spare = height - _column_height(columns[0], rooms)
     sizes[note] = Size(WIDE, sizes[note].height + spare)
@@ -85,12 +88,14 @@ def arrange(template: Template, schemas: dict[str, Schema], note: Node) -> Layou
                 y += rooms[node] + GAP
             y = bottom + GAP
         x += width + 2 * MARGIN + GAP
+    # A group would tint the note.
+    del layout.groups[columns[0][0]]
     return layout
 
 
-def _size(node: Node, schemas: dict[str, Schema]) -> Size:
-    if node.kind == "AttentionPatch" and node.inputs.get("mode") == "sla":
-        return SLA_PATCH
+def _size(node: Node, schemas: dict[str, Schema], is_lowest: bool) -> Size:
+    if node.kind == "AttentionPatch" and is_lowest:
+        return LOWEST_PATCH
     if node.kind in SIZES:
         return SIZES[node.kind]
     schema = schemas[node.kind]
@@ -99,16 +104,6 @@ def _size(node: Node, schemas: dict[str, Schema]) -> Size:
     sockets = max(len(schema.sockets), len(schema.outputs))
     height = PADDING + sockets * SOCKET_ROW + widgets * WIDGET_ROW + text_boxes * TEXT_BOX
     return Size(WIDE if text_boxes else WIDTH, height)
-
-
-def _room(node: Node, size: Size, template: Template, is_lowest: bool) -> int:
-    """The height to leave for a node."""
-    if node.kind in template.collapsed:
-        return NODE_TITLE
-    # A patch grows when the user chooses sla, and must not cover the node beneath it.
-    if node.kind == "AttentionPatch" and not is_lowest:
-        return NODE_TITLE + SLA_PATCH.height
-    return NODE_TITLE + size.height
 
 
 def _group_height(group: Group, rooms: dict[Node, int]) -> int:

@@ -8,34 +8,36 @@ from . import model_files as files
 from . import parts
 from .graph import Group, Node, Template
 
+# That release loads the VAE's INT8 weights without their scales.
+ON_OLDER_COMFYUI = "ComfyUI 0.30.0 cannot read the INT8 video VAE. Update it, or load `minimax_h3_video_vae_fp16`."
+ADVICE = f"{parts.TRY_FORECAST}\n\n{ON_OLDER_COMFYUI}"
+
 
 def text_to_video() -> Template:
     return Template(
         "minimax_h3_text_to_video",
         "MiniMax H3",
         "Text to video, with sound",
-        f"Describe the picture and the sound, and press **Run** for five seconds of video.\n\n{parts.TRY_FORECAST}",
+        f"Describe the picture and the sound, and press **Run** for five seconds of video.\n\n{ADVICE}",
         _columns([], prompt=parts.BOAT_WITH_SOUND, width=864, height=480),
     )
 
 
 def image_to_video() -> Template:
     image = parts.first_frame(13)
-    # H3's own node would stretch the picture to the video's shape.
-    size = {"width": 640, "height": 640}
-    cropped = Node(14, "ImageScale", "Video size", image=image, upscale_method="lanczos", crop="center", **size)
-    measured = Node(15, "GetImageSize", image=cropped)
+    scaled = Node(14, "ImageScale", "Video size", image=image, upscale_method="lanczos", width=640, height=640)
+    measured = Node(15, "GetImageSize", image=scaled)
     return Template(
         "minimax_h3_image_to_video",
         "MiniMax H3",
         "Image to video, with sound",
         "Choose a first frame, describe what happens and how it sounds, and press **Run** for five seconds of video."
-        " The prompt calls the picture `<Picture 1>`. It is cropped to **Video size**, whose sides must be multiples"
-        f" of 32.\n\n{parts.TRY_FORECAST}",
+        " The prompt calls the picture `<Picture 1>`. It is stretched to **Video size**, whose sides must be multiples"
+        f" of 32. To crop it instead, set `crop` to `center`.\n\n{ADVICE}",
         _columns(
-            [Group("Image", image, cropped, measured)],
+            [Group("Image", image, scaled, measured)],
             prompt=f"The video opens on <Picture 1>. {parts.COMES_TO_LIFE_WITH_SOUND}",
-            first_frame=cropped,
+            first_frame=scaled,
             width=measured[0],
             height=measured[1],
         ),
@@ -55,10 +57,11 @@ def _columns(above_prompt: list[Group], **request: Any) -> list[list[Group]]:
     frames = Node(8, "VAEDecode", samples=report, vae=video_vae)
     audio_vae = Node(9, "VAELoader", "Audio VAE", vae_name=files.H3_AUDIO_VAE)
     sound = Node(10, "VAEDecodeAudio", samples=report, vae=audio_vae)
+    output = parts.save_video(11, images=frames, audio=sound, fps=24.0)
     return [
-        [Group("Models", model, clip, video_vae, audio_vae)],
+        [Group("Models", model, clip)],
         [*above_prompt, Group("Prompt", start)],
         [Group("Attention", patch, report)],
         [Group("Sampling", sampler)],
-        [Group("Video", frames, sound, *parts.save_video(11, images=frames, audio=sound, fps=24.0))],
+        [Group("Video", video_vae, audio_vae, frames, sound, *output)],
     ]

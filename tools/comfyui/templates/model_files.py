@@ -7,6 +7,7 @@ _WAN22 = "https://huggingface.co/Comfy-Org/Wan_2.2_ComfyUI_Repackaged/resolve/ma
 _HUNYUAN = "https://huggingface.co/Comfy-Org/HunyuanVideo_repackaged/resolve/main/split_files"
 _H3 = "https://huggingface.co/Comfy-Org/MiniMax-H3/resolve/main"
 _LTX2 = "https://huggingface.co/Comfy-Org/ltx-2/resolve/main/split_files"
+_LIGHTRICKS_LTX2 = "https://huggingface.co/Lightricks/LTX-2/resolve/main"
 _LTX23 = "https://huggingface.co/Comfy-Org/ltx-2.3/resolve/main/split_files"
 
 
@@ -34,12 +35,13 @@ CLIP_L = ModelFile(
 )
 
 H3 = _repackaged(_H3, "diffusion_models", "minimax_h3_fl2va_pruned_int8_convrot")
-# ComfyUI's own video templates load an INT8 version. Our users already have this one.
-H3_VIDEO_VAE = _repackaged(_H3, "vae", "minimax_h3_video_vae_fp16")
+H3_VIDEO_VAE = _repackaged(_H3, "vae", "minimax_h3_video_vae_int8_convrot")
 H3_AUDIO_VAE = _repackaged(_H3, "vae", "minimax_h3_audio_vae_fp32")
 QWEN3_VL = _repackaged(_H3, "text_encoders", "qwen3vl_32b_minimax_h3_nvfp4_awq")
 
-LTX2 = ModelFile("checkpoints", "https://huggingface.co/Lightricks/LTX-2/resolve/main/ltx-2-19b-dev-fp8.safetensors")
+LTX2 = ModelFile("checkpoints", f"{_LIGHTRICKS_LTX2}/ltx-2-19b-dev-fp8.safetensors")
+LTX2_DISTILLED_LORA = ModelFile("loras", f"{_LIGHTRICKS_LTX2}/ltx-2-19b-distilled-lora-384.safetensors")
+LTX2_UPSCALER = ModelFile("latent_upscale_models", f"{_LIGHTRICKS_LTX2}/ltx-2-spatial-upscaler-x2-1.0.safetensors")
 LTX23 = ModelFile(
     "checkpoints", "https://huggingface.co/Lightricks/LTX-2.3-fp8/resolve/main/ltx-2.3-22b-dev-fp8.safetensors"
 )

@@ -13,4 +13,5 @@ def text(template: Template) -> str:
         paragraphs.append(f"Into `models/{directory}`:")
         paragraphs.append("\n".join(f"- [{file.name}]({file.url})" for file in files))
     paragraphs.append("ComfyUI accepts this template, but we have not run it on the real model.")
-    return "\n\n".join(paragraphs)
+    # Nodes 2.0 draws code in pale blue, which is lost in the light theme.
+    return "\n\n".join(paragraphs).replace("`", "**")

@@ -10,7 +10,6 @@ BOAT = "A red paper boat drifts down a rainy street while the camera follows it 
 BOAT_WITH_SOUND = f"{BOAT} Rain patters on the water and a gutter gurgles."
 COMES_TO_LIFE = "The scene comes to life while the camera moves slowly closer."
 COMES_TO_LIFE_WITH_SOUND = f"{COMES_TO_LIFE} A light wind blows and birds sing in the distance."
-UNWANTED = "still image, blurry, overexposed, subtitles, watermark"
 
 TRY_SLA = (
     "**Attention Patch** starts in mode `auto`, which computes in 8 bits and skips nothing. `sla` is faster, and"
@@ -27,8 +26,8 @@ def prompt(id: int, clip: Node, text: str) -> Node:
     return Node(id, "CLIPTextEncode", "Prompt", clip=clip, text=text)
 
 
-def negative_prompt(id: int, clip: Node) -> Node:
-    return Node(id, "CLIPTextEncode", "Negative prompt", clip=clip, text=UNWANTED)
+def negative_prompt(id: int, clip: Node, text: str) -> Node:
+    return Node(id, "CLIPTextEncode", "Negative prompt", clip=clip, text=text)
 
 
 def first_frame(id: int) -> Node:

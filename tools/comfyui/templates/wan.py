@@ -6,6 +6,12 @@ from . import model_files as files
 from . import parts
 from .graph import Group, Node, Template
 
+# The negative prompt that Wan's makers give.
+UNWANTED = (
+    "色调艳丽 过曝 静态 细节模糊不清 字幕 风格 作品 画作 画面 静止 整体发灰 最差质量 低质量"
+    " JPEG压缩残留 丑陋的 残缺的 多余的手指 画得不好的手部 画得不好的脸部 畸形的 毁容的"
+    " 形态畸形的肢体 手指融合 静止不动的画面 杂乱的背景 三条腿 背景人很多 倒着走"
+).replace(" ", "\N{FULLWIDTH COMMA}")
 # TurboWan was trained on long prompts only.
 LONG_BOAT = (
     f"{parts.BOAT} The boat is folded from glossy paper and rocks gently as it passes fallen yellow leaves. Raindrops"
@@ -20,8 +26,8 @@ def text_to_video() -> Template:
     shift = Node(3, "ModelSamplingSD3", model=patch, shift=8.0)
     clip = _text_encoder(4)
     positive = parts.prompt(5, clip, parts.BOAT)
-    negative = parts.negative_prompt(6, clip)
-    latent = _empty_480p(7)
+    negative = parts.negative_prompt(6, clip, UNWANTED)
+    latent = _empty_480p(7, length=33)
     conditions = {"positive": positive, "negative": negative, "latent_image": latent}
     sampler = Node(8, "KSampler", model=shift, seed=1, steps=30, cfg=6.0, sampler_name="uni_pc", **conditions)
     report = Node(13, "AttentionPatchReport", model=shift, samples=sampler)
@@ -31,13 +37,14 @@ def text_to_video() -> Template:
         "wan21_text_to_video",
         "Wan 2.1 1.3B",
         "Text to video",
-        f"Write a prompt and press **Run** for five seconds of video at 480p.\n\n{parts.TRY_FORECAST}",
+        "Write a prompt and press **Run** for two seconds of video at 480p. For five seconds, set `length` to 81."
+        f" A longer video gains more from the patch.\n\n{parts.TRY_FORECAST}",
         [
-            [Group("Models", model, clip, vae)],
+            [Group("Models", model, clip)],
             [Group("Prompt", positive, negative), Group("Video size", latent)],
             [Group("Attention", patch, report)],
             [Group("Sampling", shift, sampler)],
-            [Group("Video", frames, *parts.save_video(11, images=frames, fps=16.0))],
+            [Group("Video", vae, frames, *parts.save_video(11, images=frames, fps=16.0))],
         ],
     )
 
@@ -47,8 +54,8 @@ def compare() -> Template:
     shift = Node(2, "ModelSamplingSD3", model=model, shift=8.0)
     clip = _text_encoder(3)
     positive = parts.prompt(4, clip, parts.BOAT)
-    negative = parts.negative_prompt(5, clip)
-    latent = _empty_480p(6)
+    negative = parts.negative_prompt(5, clip, UNWANTED)
+    latent = _empty_480p(6, length=33)
     conditions = {"positive": positive, "negative": negative, "latent_image": latent}
     sampler = Node(
         7, "AttentionPatchCompare", model=shift, seed=1, steps=9, cfg=6.0, sampler_name="uni_pc", **conditions
@@ -76,7 +83,7 @@ def sla_checkpoint() -> Template:
     text = parts.prompt(4, clip, LONG_BOAT)
     method = Node(5, "KSamplerSelect", sampler_name="lcm")
     sigmas = Node(6, "ManualSigmas", sigmas="0.9877, 0.9338, 0.8529, 0.609, 0")
-    latent = _empty_480p(7)
+    latent = _empty_480p(7, length=81)
     conditions = {"positive": text, "negative": text, "latent_image": latent}
     sampler = Node(8, "SamplerCustom", model=patch, noise_seed=1, cfg=1.0, sampler=method, sigmas=sigmas, **conditions)
     report = Node(9, "AttentionPatchReport", model=patch, samples=sampler)
@@ -90,11 +97,11 @@ def sla_checkpoint() -> Template:
         "This model was trained with sparse attention. Leave **Attention Patch** in mode `sla` at sparsity 0.9, and"
         " keep this pack's loader: ComfyUI's own drops some of the trained weights.",
         [
-            [Group("Models", model, clip, vae)],
+            [Group("Models", model, clip)],
             [Group("Prompt", text), Group("Video size", latent)],
             [Group("Attention", patch, report)],
             [Group("Sampling", method, sigmas, sampler)],
-            [Group("Video", frames, *parts.save_video(12, images=frames, fps=16.0))],
+            [Group("Video", vae, frames, *parts.save_video(12, images=frames, fps=16.0))],
         ],
     )
 
@@ -108,7 +115,7 @@ def image_to_video() -> Template:
     low_shift = Node(6, "ModelSamplingSD3", model=low_patch, shift=5.0)
     clip = _text_encoder(7)
     positive = parts.prompt(8, clip, parts.COMES_TO_LIFE)
-    negative = parts.negative_prompt(9, clip)
+    negative = parts.negative_prompt(9, clip, UNWANTED)
     vae = Node(10, "VAELoader", vae_name=files.WAN_VAE)
     image = parts.first_frame(11)
     size = {"width": 640, "height": 640, "length": 81}
@@ -129,13 +136,13 @@ def image_to_video() -> Template:
         "Choose a first frame, say what happens next, and press **Run** for five seconds of video.\n\n"
         f"Two models share the steps, and each has a patch of its own.\n\n{parts.TRY_FORECAST}",
         [
-            [Group("Models", high_model, low_model, clip, vae)],
-            [Group("Image and video size", image, start), Group("Prompt", positive, negative)],
+            [Group("Models", high_model, low_model, clip)],
+            [Group("Prompt", positive, negative), Group("Image and video size", image, start, vae)],
             [Group("Attention", high_patch, low_patch)],
             [Group("Sampling", high_shift, high, low_shift, low)],
             [Group("Video", high_report, low_report, frames, *parts.save_video(18, images=frames, fps=16.0))],
         ],
-        collapsed={"ModelSamplingSD3", "VAEDecode", "CreateVideo"},
+        collapsed={negative, vae, "ModelSamplingSD3", "VAEDecode", "CreateVideo"},
     )
 
 
@@ -143,5 +150,5 @@ def _text_encoder(id: int) -> Node:
     return Node(id, "CLIPLoader", clip_name=files.UMT5, type="wan")
 
 
-def _empty_480p(id: int) -> Node:
-    return Node(id, "EmptyHunyuanLatentVideo", "Empty video", width=832, height=480, length=81)
+def _empty_480p(id: int, length: int) -> Node:
+    return Node(id, "EmptyHunyuanLatentVideo", "Empty video", width=832, height=480, length=length)
