@@ -14,7 +14,7 @@ function shape(tag, attributes, ...children) {
 
 function ticks(low, high, step) {
   const first = Math.floor(low / step);
-  return Array.from({ length: Math.floor(high / step) - first + 2 }, (_, index) => (first + index) * step);
+  return Array.from({ length: Math.max(Math.ceil(high / step) - first, 1) + 1 }, (_, index) => (first + index) * step);
 }
 
 export function chart({ rows, recommended }) {
@@ -26,13 +26,13 @@ export function chart({ rows, recommended }) {
   const across = ticks(Math.min(...speeds), Math.max(...speeds), Math.ceil(Math.max(...speeds) / 4) / 2);
   const up = ticks(Math.min(...psnrs), Math.max(...psnrs), Math.max(...psnrs) - Math.min(...psnrs) > 25 ? 10 : 5);
   const x = (speed) => LEFT + ((RIGHT - LEFT) * (speed - across[0])) / (across.at(-1) - across[0]);
-  const y = (psnr) => BOTTOM - ((BOTTOM - TOP) * (Math.min(psnr, CLOSEST) - up[0])) / (up.at(-1) - up[0]);
+  const y = (psnr) => BOTTOM - ((BOTTOM - TOP) * (psnr - up[0])) / (up.at(-1) - up[0]);
   const text = (at, down, words, anchor = "middle") => shape("text", { x: at, y: down, "text-anchor": anchor }, words);
   const level = (psnr, kind) => shape("line", { x1: LEFT, x2: RIGHT, y1: y(psnr), y2: y(psnr), class: kind });
   const point = ([number, row]) =>
     shape(
       "g",
-      { transform: `translate(${x(row.speed_up)} ${y(row.psnr)})`, class: number === recommended?.row ? "point best" : "point" },
+      { transform: `translate(${x(row.speed_up)} ${y(Math.min(row.psnr, CLOSEST))})`, class: number === recommended?.row ? "point best" : "point" },
       shape("title", {}, row.label),
       shape("circle", { r: 8 }),
       text(0, 4, number),
