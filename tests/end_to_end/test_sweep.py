@@ -10,6 +10,7 @@ import pytest
 import torch
 from host import BACKEND, insert, interrupt, needs, store, store_settings, weights_with_branches
 from PIL import Image
+from test_templates_run import only, tiny_ltx
 
 from attention_patch.cli.main import main
 from attention_patch.cli.run.workflow import RunError
@@ -272,6 +273,21 @@ def test_cancelling_keeps_the_finished_rows(comfyui):
     assert 1 <= len(facts["rows"]) < 13 and facts["recommended"] is None and not any(x["error"] for x in facts["rows"])
 
 
+def test_the_command_finds_the_video_and_the_sound_after_a_refining_stage(comfyui, tmp_path, capsys):
+    nodes = tiny_ltx(comfyui, "ltx2_text_to_video", clip="3", audio_vae="7", upscaler="23")
+    nodes[only(nodes, "EmptyLTXVLatentVideo")]["inputs"] |= {"width": 128, "height": 96}
+    nodes[only(nodes, "LTXVScheduler")]["inputs"]["steps"] = 2
+    nodes[only(nodes, "AttentionPatch")]["inputs"]["mode"] = "dense"
+    (path := tmp_path / "workflow.json").write_text(json.dumps(nodes))
+    options = ["--sweep", "--json", "--set", "AttentionPatchSweep.settings=int8"]
+    assert main(["run", str(path), "--server", comfyui.url, "--output", str(tmp_path), *options]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    (facts,), (_,) = printed["sweeps"].values(), printed["files"]
+    assert [stage["steps"] for stage in facts["stages"]] == [2, 3] and facts["video"]["width"] == 256
+    _, row = facts["rows"]
+    assert row["kernels"] == [f"int8 on {BACKEND}"] and 20 < row["psnr"] < 100 and 20 < row["audio_snr"] <= 100
+
+
 def test_the_command_sweeps_a_workflow_that_has_neither_node(comfyui, tmp_path, capsys):
     nodes = with_sweep(render.workflow(replace(QUICK, pixels=16)), "")
     nodes["sweep"] = node("SaveImage", images=["images", 0], filename_prefix=uuid.uuid4().hex)
@@ -280,9 +296,6 @@ def test_the_command_sweeps_a_workflow_that_has_neither_node(comfyui, tmp_path, 
     assert main(command) == 0
     printed = capsys.readouterr().out
     assert "worst frame" in printed and "mode=auto forecast=0" in printed and len(list(tmp_path.glob("*.png"))) == 1
-    assert main([*command, "--json", "--set", "AttentionPatchSweep.settings=int8"]) == 0
-    (facts,) = json.loads(capsys.readouterr().out)["sweeps"].values()
-    assert [row["settings"] for row in facts["rows"]] == [None, {"mode": "int8"}]
 
     path.write_text(json.dumps(render.workflow(QUICK)))
     assert main(command) == 1 and "no output node here gets decoded images" in capsys.readouterr().err

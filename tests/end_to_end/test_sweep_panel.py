@@ -28,7 +28,9 @@ def look(request):
 @pytest.fixture(scope="module")
 def editor(browser, front_end, look):
     name, nodes, theme = look
-    comfyui = front_end(name, QUIET_SETTINGS | {"Comfy.VueNodes.Enabled": nodes == "nodes-2", "Comfy.ColorPalette": theme})
+    comfyui = front_end(
+        name, QUIET_SETTINGS | {"Comfy.VueNodes.Enabled": nodes == "nodes-2", "Comfy.ColorPalette": theme}
+    )
     render.install_demo_model(comfyui.base)
     with editing(browser, comfyui) as editor:
         editor.page.set_viewport_size({"width": 1280, "height": 790})
