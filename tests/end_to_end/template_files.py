@@ -66,6 +66,9 @@ def _output(kind, slot, inputs):
             return model
         case "AttentionPatchReport", {"samples": samples}:
             return samples
+        case "AttentionPatchSweep", {"images": images}:
+            # As when Apply has bypassed it.
+            return images
         case _, {"value": value} if kind.startswith("Primitive"):
             return value
         case "ComfySwitchNode", {"switch": switch}:

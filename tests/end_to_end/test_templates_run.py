@@ -45,25 +45,45 @@ def with_picture(comfyui, nodes, colour, **size):
 
 
 def run_to_a_video(comfyui, nodes, steps):
-    """Returns the frames. The report must cover every step, and the sound must be as long as the picture."""
+    """Returns the frames. The report must cover every step."""
     outputs = comfyui.run(nodes)
     (report,) = outputs[only(nodes, "AttentionPatchReport")]["attention_report"]
     assert sum(row["calls"] for row in report["kernels"] if row["kernel"] == f"sla on {BACKEND}") == steps * BLOCKS
-    (file,) = outputs[only(nodes, "SaveVideo")]["images"]
+    return saved_frames(comfyui, outputs[only(nodes, "SaveVideo")])
+
+
+def saved_frames(comfyui, output):
+    """The sound must be as long as the picture."""
+    (file,) = output["images"]
     with av.open(comfyui.base / "output" / file["subfolder"] / file["filename"]) as video:
         picture, sound = (float(stream.duration * stream.time_base) for stream in video.streams)
         assert sound == pytest.approx(picture, abs=0.1)
         return [frame.to_image() for frame in video.decode(video=0)]
 
 
-def test_h3(comfyui):
-    loaders = {"1": [MODEL], "3": [VIDEO_VAE], "4": [CLIP], "9": [AUDIO_VAE]}
-    nodes = with_tiny_models("minimax_h3_image_to_video", "h3", loaders)
+def tiny_h3(name):
+    nodes = with_tiny_models(name, "h3", {"1": [MODEL], "3": [VIDEO_VAE], "4": [CLIP], "9": [AUDIO_VAE]})
     nodes[only(nodes, "MiniMaxH3ImageToVideo")]["inputs"]["length"] = 22
     nodes[only(nodes, "KSampler")]["inputs"]["steps"] = 2
+    return nodes
+
+
+def test_h3(comfyui):
+    nodes = tiny_h3("minimax_h3_image_to_video")
     frames = run_to_a_video(comfyui, with_picture(comfyui, nodes, COLOUR, width=384, height=320), steps=2)
     assert (len(frames), frames[0].size) == (22, (384, 320))
     assert run_to_a_video(comfyui, with_picture(comfyui, nodes, "white"), steps=2)[0].tobytes() != frames[0].tobytes()
+
+
+def test_h3_sweep(comfyui):
+    nodes = tiny_h3("minimax_h3_sweep")
+    nodes[only(nodes, "MiniMaxH3ImageToVideo")]["inputs"] |= {"width": 384, "height": 320}
+    nodes[only(nodes, "AttentionPatchSweep")]["inputs"]["settings"] = "mode=sla"
+    outputs = comfyui.run(nodes)
+    _, candidate = outputs[only(nodes, "AttentionPatchSweep")]["attention_sweep"][0]["rows"]
+    assert candidate["psnr"] > 0 and candidate["audio_snr"] > 0
+    frames = saved_frames(comfyui, outputs[only(nodes, "SaveVideo")])
+    assert (len(frames), frames[0].size) == (22, (2 * 384, 320))
 
 
 def tiny_ltx(comfyui, name, clip, audio_vae, upscaler):

@@ -15,12 +15,13 @@ from tools.comfyui.templates.catalogue import TEMPLATES
 from tools.comfyui.web_packages import official_templates
 
 pytestmark = pytest.mark.xdist_group("workflows")
-NOT_FOR_THE_OLDEST_HOST = (*NEWER_WORKFLOWS, "ltx23_image_to_video", "minimax_h3_image_to_video")
+NOT_FOR_THE_OLDEST_HOST = (*NEWER_WORKFLOWS, "ltx23_image_to_video", "minimax_h3_image_to_video", "minimax_h3_sweep")
 OFFICIAL = {
     "hunyuan_text_to_video": "hunyuan_video_text_to_video",
     "ltx23_image_to_video": "video_ltx2_3_i2v",
     "ltx2_text_to_video": "video_ltx2_t2v",
     "minimax_h3_image_to_video": "video_minimax_h3_i2v",
+    "minimax_h3_sweep": "video_minimax_h3_t2v",
     "minimax_h3_text_to_video": "video_minimax_h3_t2v",
     "wan21_text_to_video": "text_to_video_wan",
     "wan22_image_to_video": "video_wan2_2_14B_i2v",

@@ -5,6 +5,7 @@ from . import hunyuan, ltx, minimax_h3, wan
 TEMPLATES = (
     minimax_h3.image_to_video(),
     minimax_h3.text_to_video(),
+    minimax_h3.sweep(),
     ltx.image_to_video(),
     ltx.text_to_video(),
     wan.image_to_video(),

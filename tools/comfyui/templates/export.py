@@ -127,7 +127,7 @@ def _widget_values(node: Node, schema: Schema) -> list[Any]:
 
 
 def _group(id: int, group: Group, box: layout.Box) -> dict[str, Any]:
-    colour = ATTENTION_COLOUR if group.title == "Attention" else GROUP_COLOUR
+    colour = ATTENTION_COLOUR if group.title in ("Attention", "Sweep") else GROUP_COLOUR
     return {"id": id, "title": group.title, "bounding": box, "color": colour, "font_size": 24, "flags": {}}
 
 

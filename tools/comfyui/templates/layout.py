@@ -42,6 +42,7 @@ SIZES = {
     "AttentionPatchLoader": Size(WIDE, 170),
     "AttentionPatchReport": Size(WIDE, 250),
     "AttentionPatchCompare": Size(620, 900),
+    "AttentionPatchSweep": Size(640, 940),
     "LoadImage": Size(WIDE, 320),
     "SaveVideo": Size(WIDE, 290),
 }

@@ -26,7 +26,7 @@ def draw(template: Template) -> Image.Image:
     pen = Pen(picture)
     pen.text(72, template.model, 40, INK)
     pen.text(118, template.task, 25, ACCENT)
-    if "AttentionPatchCompare" in kinds:
+    if kinds & {"AttentionPatchCompare", "AttentionPatchSweep"}:
         _bars(pen)
     else:
         _film(pen, from_image="LoadImage" in kinds)
