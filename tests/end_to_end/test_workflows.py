@@ -95,8 +95,9 @@ def test_it_makes_the_video_of_comfyuis_own_template_but_for_the_patch(comfyui, 
     assert differences(recipe(with_any_request(name)), recipe(theirs)) == set()
 
 
-@pytest.mark.parametrize("node", [f"AttentionPatch{kind}" for kind in ("", "Loader", "Report", "Compare", "Raylight")])
-def test_every_node_has_tooltips_and_a_help_page(comfyui, known, node):
+@pytest.mark.parametrize("kind", ["", "Loader", "Report", "Compare", "Raylight", "Sweep"])
+def test_every_node_has_tooltips_and_a_help_page(comfyui, known, kind):
+    node = f"AttentionPatch{kind}"
     inputs = known[node]["input"]["required"] | known[node]["input"].get("optional", {})
     assert known[node]["description"] and all(spec[1]["tooltip"] for spec in inputs.values())
     assert len(list(filter(None, known[node]["output_tooltips"]))) == len(known[node]["output"])
