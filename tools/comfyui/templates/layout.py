@@ -89,8 +89,9 @@ def arrange(template: Template, schemas: dict[str, Schema], note: Node) -> Layou
                 y += rooms[node] + GAP
             y = bottom + GAP
         x += width + 2 * MARGIN + GAP
-    # A group would tint the note.
+    # The note is transparent, so neither a group nor the wires to the next column may lie behind it.
     del layout.groups[columns[0][0]]
+    layout.nodes[note] = layout.nodes[note]._replace(width=WIDE - 2 * MARGIN)
     return layout
 
 

@@ -103,6 +103,7 @@ def sla_checkpoint() -> Template:
             [Group("Sampling", method, sigmas, sampler)],
             [Group("Video", vae, frames, *parts.save_video(12, images=frames, fps=16.0))],
         ],
+        collapsed={sigmas},
     )
 
 
