@@ -3,22 +3,25 @@ import { api } from "../../scripts/api.js";
 import { button, element, part } from "./elements.js";
 
 const COLUMNS = ["setting", "ms", "speed-up", "error", "worst", "ran as"];
+const ON_APPLY = "Applying mutes this node, so that the next run is the fast one. A patch keeps its forecast, which only Attention Sweep measures.";
 
 export function comparisonParts({ comparison, chart }, offers) {
   const buttons = offers.map(({ label, apply }) => Object.assign(button(label, apply), { disabled: !apply }));
+  const { summary = "", text } = comparison.recommended;
   return [
-    part("recommendation", comparison.recommended.text),
+    part("recommendation", part("summary", summary), text.slice(summary.length)),
     part("offers", ...buttons),
+    part("note", ON_APPLY),
     part("table", table(comparison)),
     part("chart", image(chart)),
   ];
 }
 
 function table({ rows, recommended }) {
-  const percent = (error) => (error === null ? "broken" : `${(100 * error).toFixed(2)}%`);
+  const fraction = (error) => error?.toFixed(4) ?? "broken";
   const lines = rows.map((row) => {
     const ranAs = [row.kernels.join(", "), ...row.reasons.map((reason) => `(${reason})`)].join(" ");
-    const figures = [row.milliseconds.toFixed(2), `${row.speed_up.toFixed(2)}x`, percent(row.error), percent(row.worst_error)];
+    const figures = [row.milliseconds.toFixed(2), `${row.speed_up.toFixed(2)}x`, fraction(row.error), fraction(row.worst_error)];
     const line = element("tr", ...[row.setting, ...figures, ranAs].map((text) => element("td", text)));
     line.classList.toggle("recommended", row.setting === recommended.setting);
     return line;

@@ -24,7 +24,9 @@ function reader(skipsPatches) {
       known.set(place.id, null);
       const sources = node.inputs.map((input) => [input.name, ofInput(place, input)]);
       const linked = sources.filter(([, source]) => source !== null);
-      known.set(place.id, hash([node.type, node.mode, widgetValues(node), linked]));
+      // Apply mutes Attention Compare, whose result holds all the same.
+      const mode = node.comfyClass === COMPARE ? LiteGraph.ALWAYS : node.mode;
+      known.set(place.id, hash([node.type, mode, widgetValues(node), linked]));
     }
     return known.get(place.id);
   }
@@ -32,8 +34,7 @@ function reader(skipsPatches) {
   function ofInput(place, input) {
     const link = linkTo(place.node, input);
     if (link) return ofLink(link, place.node.graph, place.parent);
-    // A subgraph's node holds the values of the widgets that it shows, but not their control after generate.
-    const isValue = place.node.subgraph && input?.widget && !/seed/i.test(input.name);
+    const isValue = place.node.subgraph && input?.widget && !isRolled(place.node, input);
     return isValue ? [place.node.getWidgetFromSlot(input)?.value] : null;
   }
 
@@ -56,10 +57,24 @@ function setterOf(node) {
   return node.graph.nodes.find((other) => other.type === "SetNode" && other.widgets[0].value === node.widgets[0].value);
 }
 
+// A seed that changes by itself would outdate every result as soon as its run was queued.
+function changesByItself(widget) {
+  return widget?.linkedWidgets?.[0] && widget.linkedWidgets[0].value !== "fixed";
+}
+
+// A subgraph's node holds the values of the widgets that it shows, and the nodes inside their control after generate.
+function isRolled(node, input) {
+  const { subgraph } = node;
+  if (!subgraph) return changesByItself(node.getWidgetFromSlot(input));
+  return subgraph.inputs[node.inputs.indexOf(input)]?.linkIds.some((id) => {
+    const link = subgraph.links.get(id);
+    const target = link && subgraph.getNodeById(link.target_id);
+    return target && isRolled(target, target.inputs[link.target_slot]);
+  });
+}
+
 function widgetValues(node) {
   const isInPrompt = (widget) => widget.serialize !== false && widget.options?.serialize !== false;
-  // A seed that changes by itself would outdate every result as soon as its run was queued.
-  const changesByItself = (widget) => widget.linkedWidgets?.[0] && widget.linkedWidgets[0].value !== "fixed";
   return (node.widgets ?? [])
     .filter((widget) => isInPrompt(widget) && !changesByItself(widget) && !linkTo(node, inputOf(node, widget)))
     .map((widget) => widget.value);

@@ -1,23 +1,30 @@
 // What each of the pack's nodes shows beneath its inputs.
 import { comparisonParts } from "./comparison.js";
 import { element, part, redraw } from "./elements.js";
-import { COMPARE, LOADER, PATCH, REPORT, inputOf, linkTo, nameOf } from "./places.js";
+import { COMPARE, LOADER, PATCH, RAYLIGHT, REPORT, inputOf, isEnabled, linkTo, nameOf } from "./places.js";
 import { offersFor } from "./recommendation.js";
 import { machine } from "./server.js";
-import { warningsOf } from "./views.js";
+import { headlineOf, warningsOf } from "./views.js";
 
 const NOT_RUN = "Not run yet.";
 const PASSED_OVER = "The last run did not use this patch: ComfyUI had the result already, or no sampler is wired to it.";
-const PART_NAMES = { [PATCH]: "ran", [LOADER]: "loaded", [REPORT]: "report", [COMPARE]: "comparison" };
+const SWEPT = "Attention Sweep ran its own settings in this patch's place, and shows what each saved.";
+// These have a result only when something is wrong.
+const ALL_WELL = {
+  [LOADER]: "Loading saves no time: an Attention Patch does that.",
+  [RAYLIGHT]: "The time saved is not measured in raylight's workers. ComfyUI's console says what ran, and what to do.",
+};
+const PART_NAMES = { [PATCH]: "ran", [LOADER]: "loaded", [REPORT]: "report", [COMPARE]: "comparison", [RAYLIGHT]: "raylight" };
 
 // `uses` are the node's places, each with its view.
 export function drawPanel(panel, node, uses, places) {
   const sections = uses.map(({ place, view }) => ({
     heading: uses.length > 1 && `In ${nameOf(place.parent)}`,
     view,
+    insteadOfPatch: node.comfyClass === PATCH && !isEnabled(place) && machine.default?.mode,
     offers: view.result?.comparison && offersFor(view.result.comparison.recommended.settings, place, places),
   }));
-  const card = node.comfyClass === PATCH && { ...machine.card, forecast: forecastFor(node) };
+  const card = node.comfyClass === PATCH && { ...machine.card, forecast: node.mode === LiteGraph.ALWAYS && forecastFor(node) };
   redraw(panel, [sections, card], () => [
     ...sections.map((section) => sectionOf(node.comfyClass, section)),
     card && badge(card),
@@ -25,13 +32,16 @@ export function drawPanel(panel, node, uses, places) {
   ]);
 }
 
-function sectionOf(kind, { heading, view, offers }) {
+function sectionOf(kind, { heading, view, insteadOfPatch, offers }) {
   const section = part(PART_NAMES[kind], heading && part("heading", heading));
   const { result, whyEarlier } = view;
-  if (kind === LOADER) {
-    section.append(warningList(result && !whyEarlier ? warningsOf(result) : []));
+  if (insteadOfPatch) {
+    const instead = `With this patch off, the default mode, ${insteadOfPatch}, runs in its place, unless the model has another patch.`;
+    section.append(part("summary", `${instead} For exact attention, turn it on in mode dense.`));
+  } else if (kind in ALL_WELL && (!result || whyEarlier || !headlineOf({ result }))) {
+    section.append(part("note", ALL_WELL[kind]));
   } else if (!result) {
-    section.append(part("summary", kind === PATCH && view.wasPassedOver ? PASSED_OVER : NOT_RUN));
+    section.append(part("summary", kind !== PATCH || !view.wasPassedOver ? NOT_RUN : view.wasSwept ? SWEPT : PASSED_OVER));
   } else {
     section.classList.toggle("earlier", Boolean(whyEarlier));
     if (whyEarlier) section.append(part("earlier", `Earlier result: ${whyEarlier}.`));
@@ -40,10 +50,11 @@ function sectionOf(kind, { heading, view, offers }) {
   return section;
 }
 
-function reportParts({ result, isRunning }) {
-  const summary = result.report?.summary ?? (isRunning ? "Running…" : "The run did not finish.");
-  const lines = result.report?.lines ?? [];
-  return [part("summary", summary), warningList(warningsOf(result)), part("kernels", lines.join("\n"))];
+function reportParts(view) {
+  const { result } = view;
+  const summary = part("summary", headlineOf(view) || "The run did not finish.");
+  summary.classList.toggle("alarm", Boolean(result.error || result.report?.not_finite || result.warnings?.includes(summary.textContent)));
+  return [summary, warningList(warningsOf(result)), part("kernels", (result.report?.lines ?? []).join("\n"))];
 }
 
 function warningList(warnings) {

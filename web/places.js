@@ -5,6 +5,7 @@ export const PATCH = "AttentionPatch";
 export const LOADER = "AttentionPatchLoader";
 export const REPORT = "AttentionPatchReport";
 export const COMPARE = "AttentionPatchCompare";
+export const RAYLIGHT = "AttentionPatchRaylight";
 export const SWEEP = "AttentionPatchSweep";
 
 // `parent` is the place of the subgraph's node, and null in the workflow itself.
@@ -23,6 +24,13 @@ export function allPlaces(parent = null) {
 // Neither bypassed nor muted.
 export function isEnabled({ node, parent }) {
   return node.mode === LiteGraph.ALWAYS && (!parent || isEnabled(parent));
+}
+
+export function isSampler(place) {
+  const { node } = place;
+  const has = (slots, ...types) => slots.some(({ type }) => types.includes(type));
+  const isOther = !node.subgraph && ![REPORT, COMPARE].includes(node.comfyClass);
+  return isOther && isEnabled(place) && has(node.inputs, "MODEL", "GUIDER") && has(node.outputs, "LATENT");
 }
 
 export function nameOf({ node, parent }) {

@@ -4,7 +4,7 @@ import { app } from "../../scripts/app.js";
 import { fingerprinter } from "./fingerprints.js";
 import { currentHistory, startHistory } from "./histories.js";
 import { allPlaces } from "./places.js";
-import { fetchResults } from "./server.js";
+import { fetchResults, machine } from "./server.js";
 
 // Enough to go back a few settings, by hand or by undo, and find their results.
 const RESULTS_KEPT = 5;
@@ -24,6 +24,7 @@ export function watchQueue() {
     const history = currentHistory() ?? startHistory();
     const fingerprint = fingerprinter();
     const fingerprints = Object.fromEntries(allPlaces().map((place) => [place.id, fingerprint(place)]));
+    const defaultMode = machine.default?.mode;
     let answer;
     try {
       answer = await queuePrompt.call(this, number, data, ...others);
@@ -31,7 +32,7 @@ export function watchQueue() {
       history.ended = { state: "failed", fingerprints };
       throw error;
     }
-    history.pending.push({ id: answer.prompt_id, number: answer.number, state: "waiting", fingerprints });
+    history.pending.push({ id: answer.prompt_id, number: answer.number, state: "waiting", fingerprints, defaultMode });
     history.pending.sort((first, second) => first.number - second.number);
     follow(history);
     return answer;
@@ -77,7 +78,7 @@ function store(history, prompt, id, { depends_on: dependsOn, ...facts }) {
   const others = (history.results[id] ?? []).filter(
     (result) => result.promptId !== prompt.id && JSON.stringify(result.fingerprints) !== JSON.stringify(fingerprints),
   );
-  history.results[id] = [{ ...facts, promptId: prompt.id, fingerprints }, ...others].slice(0, RESULTS_KEPT);
+  history.results[id] = [{ ...facts, promptId: prompt.id, fingerprints, defaultMode: prompt.defaultMode }, ...others].slice(0, RESULTS_KEPT);
 }
 
 function end(history, prompt, state) {

@@ -1,34 +1,70 @@
-// Applies Attention Compare's recommendation to a patch, as one step that undo takes back.
+// Applies Attention Compare's recommendation and leaves a workflow that runs with it, as one step that undo takes back.
 import { app } from "../../scripts/app.js";
-import { COMPARE, PATCH, inputOf, linkTo, nameOf } from "./places.js";
+import { PATCH, allPlaces, inputOf, isEnabled, isSampler, linkTo, nameOf } from "./places.js";
+import { addPatch, addSampler, modelLinks, mute } from "./rewiring.js";
+import { machine } from "./server.js";
 
 const BYPASS = 4;
-const GAP = 80;
+const EXACT = { mode: "dense", max_error: 0 };
 
 // Returns the buttons, as {label, apply}. `settings` is null where no patch is best.
 export function offersFor(settings, compare, places) {
-  const patches = places.filter(({ node }) => node.comfyClass === PATCH);
-  if (patches.length) return patches.map((patch) => (settings ? offerToSet : offerToBypass)(patch, settings));
-  if (!settings || !linkTo(compare.node, compare.node.inputs[0])) return [];
-  return [{ label: "Add an Attention Patch with these settings", apply: undoable(() => addPatch(compare.node, settings)) }];
+  return changesFor(settings, compare, places).map(({ label, change }) => {
+    const apply = () => {
+      // A double click's second half finds the work done.
+      const now = changesFor(settings, compare, allPlaces()).find((each) => each.label === label);
+      if (now?.change) undoable(now.change)();
+    };
+    return { label, apply: change && apply };
+  });
 }
 
-function offerToSet(patch, settings) {
-  const changes = Object.entries(settings).map(([name, value]) => ({ name, value, widget: widgetOf(patch, name) }));
+function changesFor(settings, compare, places) {
+  const sources = modelLinks(compare.node).map((link) => compare.node.graph.getNodeById(link.origin_id));
+  if (!sources.length) return [];
+  const isOn = isEnabled(compare);
+  const standsForSampler = isOn && (compare.node.outputs.at(-1).links?.length > 0 || !places.some(isSampler));
+  // Through a subgraph, any patch may lie on the model's way.
+  const mayFeed = (patch) => sources.some((source) => source === patch || !source || source.subgraph);
+  const isUsed = ({ node }) => node.comfyClass === PATCH && (standsForSampler ? mayFeed(node) : node.outputs[0].links?.length);
+  const patches = places.filter(isUsed);
+  const offers = patches.length ? patches.map((patch) => offerToSet(patch, settings)) : [offerToAdd(compare, settings)];
+  return offers.map(({ label, done, change }) => {
+    if (!change || (done && !isOn)) return { label: done ?? label };
+    const whole = () => {
+      if (standsForSampler) addSampler(compare.node);
+      change();
+      mute(compare.node);
+    };
+    return { label, change: whole };
+  });
+}
+
+// A bypassed patch would lose its forecast, and get the default mode.
+function orExact(settings, patch) {
+  return settings ?? (machine.default?.mode || (patch && widgetOf(patch, "forecast")?.value !== 0) ? EXACT : null);
+}
+
+function offerToAdd(compare, recommended) {
+  const settings = orExact(recommended);
+  if (!settings) return { label: "Go on without a patch", done: "There is no patch", change: () => {} };
+  return { label: "Add an Attention Patch with these settings", change: () => addPatch(compare.node, settings) };
+}
+
+function offerToSet(patch, recommended) {
+  const settings = orExact(recommended, patch);
+  const name = nameOf(patch);
+  const changes = Object.entries(settings ?? {}).map(([input, value]) => ({ input, value, widget: widgetOf(patch, input) }));
   const linked = changes.find(({ widget }) => !widget);
-  if (linked) return { label: `${nameOf(patch)} gets its ${linked.name} from another node` };
-  const isSet = patch.node.mode === LiteGraph.ALWAYS && changes.every(({ widget, value }) => widget.value === value);
-  if (isSet) return { label: `${nameOf(patch)} has these settings` };
-  const apply = () => {
-    patch.node.mode = LiteGraph.ALWAYS;
+  if (linked) return { label: `${name} gets its ${linked.input} from another node` };
+  const mode = settings ? LiteGraph.ALWAYS : BYPASS;
+  const isSet = patch.node.mode === mode && changes.every(({ widget, value }) => widget.value === value);
+  const change = () => {
+    patch.node.mode = mode;
     for (const { widget, value } of changes) set(widget, value);
   };
-  return { label: `Apply to ${nameOf(patch)}`, apply: undoable(apply) };
-}
-
-function offerToBypass(patch) {
-  if (patch.node.mode === BYPASS) return { label: `${nameOf(patch)} is bypassed` };
-  return { label: `Bypass ${nameOf(patch)}`, apply: undoable(() => (patch.node.mode = BYPASS)) };
+  const [label, done] = settings ? [`Apply to ${name}`, `${name} has these settings`] : [`Bypass ${name}`, `${name} is bypassed`];
+  return { label, done: isSet ? done : undefined, change };
 }
 
 // The widget that holds an input's value, which may be on a subgraph's node. None if a node computes it.
@@ -44,27 +80,6 @@ export function widgetOf(place, name) {
 export function set(widget, value) {
   widget.value = value;
   widget.callback?.(value);
-}
-
-// Between Compare's model and the other nodes that take it.
-function addPatch(compare, settings) {
-  const { graph } = compare;
-  const feed = linkTo(compare, compare.inputs[0]);
-  const source = graph.getNodeById(feed.origin_id);
-  const siblings = [...graph.links.values()].filter(
-    (link) => link.origin_id === feed.origin_id && link.origin_slot === feed.origin_slot,
-  );
-  const patch = LiteGraph.createNode(PATCH);
-  patch.pos = [compare.pos[0] + compare.size[0] + GAP, compare.pos[1]];
-  graph.add(patch);
-  for (const [name, value] of Object.entries(settings)) set(patch.widgets.find((widget) => widget.name === name), value);
-  if (source) source.connect(feed.origin_slot, patch, 0);
-  else graph.inputs[feed.origin_slot].connect(patch.inputs[0], patch);
-  for (const { target_id: id, target_slot: slot } of siblings) {
-    const target = graph.getNodeById(id);
-    if (!target) graph.outputs[slot].connect(patch.outputs[0], patch);
-    else if (target.comfyClass !== COMPARE) patch.connect(0, target, slot);
-  }
 }
 
 export function undoable(change) {

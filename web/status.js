@@ -5,9 +5,10 @@ import { element } from "./elements.js";
 import { currentHistory, keepAcrossReloads } from "./histories.js";
 import { drawNotices } from "./notices.js";
 import { drawPanel } from "./panels.js";
-import { COMPARE, LOADER, PATCH, REPORT, SWEEP, allPlaces } from "./places.js";
+import { COMPARE, LOADER, PATCH, RAYLIGHT, REPORT, SWEEP, allPlaces } from "./places.js";
 import { follow, isFollowed, refreshResults, watchQueue } from "./prompts.js";
-import { machine, refreshMachine } from "./server.js";
+import { refreshMachine } from "./server.js";
+import { showDefaultMode } from "./settings.js";
 import { showSparseWidgets } from "./sparse_widgets.js";
 import { drawSweep } from "./sweep.js";
 import { viewer } from "./views.js";
@@ -15,7 +16,7 @@ import { viewer } from "./views.js";
 const WIDGET_TYPE = "attention_patch_status";
 const PANEL_CLASS = "attention-patch-status";
 // The width of a new node, and the least height of its panel.
-const SIZES = { [PATCH]: [400, 230], [LOADER]: [400, 60], [REPORT]: [400, 180], [COMPARE]: [620, 580], [SWEEP]: [640, 620] };
+const SIZES = { [PATCH]: [400, 230], [LOADER]: [400, 60], [RAYLIGHT]: [400, 60], [REPORT]: [400, 180], [COMPARE]: [620, 580], [SWEEP]: [640, 620] };
 // No event tells of every change to a workflow, because other packs make some of them.
 const REDRAW_MS = 400;
 const NEWS = ["status", "executed", "execution_start", "attention_patch.ran", "attention_patch.warnings", "attention_patch.sweep"];
@@ -70,8 +71,10 @@ function drawAll() {
     (node.comfyClass === SWEEP ? drawSweep : drawPanel)(panels.get(node), node, uses, places);
     mount(node);
   }
-  drawNotices(places, viewOf);
+  drawNotices(places, viewOf, Boolean(history));
 }
+
+const refreshServer = () => refreshMachine().then(showDefaultMode);
 
 app.registerExtension({
   name: "AttentionPatch.status",
@@ -79,9 +82,10 @@ app.registerExtension({
     document.head.append(Object.assign(element("link"), { rel: "stylesheet", href: new URL("panels.css", import.meta.url) }));
     keepAcrossReloads();
     for (const event of NEWS) api.addEventListener(event, refreshResults);
-    // A new server may have another card, and a run may have timed the kernels.
-    for (const event of ["reconnected", "attention_patch.ran"]) api.addEventListener(event, refreshMachine);
-    refreshMachine().then(() => machine.default?.mode && watchQueue());
+    // A new server may have another card, a run may have timed the kernels, and another window may have set a default mode.
+    for (const event of ["reconnected", "attention_patch.ran"]) api.addEventListener(event, refreshServer);
+    addEventListener("focus", refreshServer);
+    refreshServer();
     setInterval(drawAll, REDRAW_MS);
   },
   nodeCreated(node) {

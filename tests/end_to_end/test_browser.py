@@ -117,7 +117,7 @@ def test_a_warning_is_shown(editor):
     editor.do("node(2).pos = [120, 160];")
     editor.queue()
     expect(editor.part("warnings")).to_contain_text("a later node replaced this patch")
-    expect(editor.part("summary")).to_have_text("Nothing was sped up: no attention call reached the patch.")
+    expect(editor.part("summary")).to_contain_text("no attention call reached the patch. Read the warning.")
 
 
 def test_stored_workflows_keep_their_settings(editor):
@@ -146,7 +146,11 @@ def test_stored_workflows_keep_their_settings(editor):
 
 
 def test_the_default_mode_is_chosen_in_the_settings(editor, comfyui):
-    editor.load(wan.workflow(wan.Video(256, 256, 9, steps=1)))
+    nodes = wan.workflow(wan.Video(256, 256, 9, steps=1), mode="dense")
+    nodes["20"] = {"class_type": "AttentionPatchReport", "inputs": {"model": ["timer", 0], "samples": [wan.SAMPLER, 0]}}
+    editor.load(nodes)
+    editor.do("node(2).mode = 4; node(2).pos = [120, 160]; node(20).pos = [600, 160];")
+    notices = editor.page.locator(".attention-patch-notices")
     editor.do("await app.extensionManager.command.execute('Comfy.ShowSettingsDialog');")
     dialog = editor.page.get_by_role("dialog")
     dialog.get_by_text("Attention Patch", exact=True).click()
@@ -157,13 +161,34 @@ def test_the_default_mode_is_chosen_in_the_settings(editor, comfyui):
         with editor.page.expect_response(re.compile("/settings")):
             editor.page.get_by_role("option", name="int8").click()
         dialog.get_by_role("button", name="Close").click()
+        expect(notices).to_contain_text(re.compile("default mode, int8.*runs in this mode"))
+        expect(editor.part("ran")).to_contain_text("the default mode, int8, runs in its place")
         editor.queue()
         assert [row["kernel"] for row in status(comfyui, "nodes", "default")] == [f"int8 on {BACKEND}"]
+        expect(notices).to_contain_text(status(comfyui, "reports", "default")["report"]["summary"])
+        expect(editor.part("report")).to_contain_text("It ran in the default mode, int8")
+        expect(editor.part("earlier")).to_have_count(0)
+        editor.screenshot("default-mode-ran")
+        editor.do("await app.extensionManager.setting.set('AttentionPatch.DefaultMode', 'sage2');")
+        expect(editor.part("earlier")).to_have_text("Earlier result: the default mode has changed since.")
+
+        newest = max((comfyui.base / "output").glob("wan_*.latent"))
+        editor.page.locator("#comfy-file-input").set_input_files(newest)
+        expect(notices).to_contain_text(f"Sampler #8 ran in the default mode int8: int8 on {BACKEND}.")
         editor.load(insert(wan.workflow(wan.Video(256, 256, 9, steps=1)), wan.SHIFT, "Spoil", where="model"))
         editor.queue()
-        notices = editor.page.locator(".attention-patch-notices")
         expect(notices).to_contain_text(re.compile("default mode.*The result is not finite"))
         notices.get_by_text("Dismiss").click()
         expect(notices).to_have_text("")
+
+        fixed = {"default": {"mode": "sla", "source": "ATTENTION_PATCH_DEFAULT", "error": None}}
+        answer = comfyui.ask("/attention_patch/status") | fixed
+        with editor.page.route("**/attention_patch/status", lambda route: route.fulfill(json=answer)):
+            editor.do(
+                "dispatchEvent(new Event('focus')); app.extensionManager.command.execute('Comfy.ShowSettingsDialog');"
+            )
+            dialog.get_by_text("Attention Patch", exact=True).click()
+            expect(dialog.get_by_role("combobox").filter(has_text="sla, from ATTENTION_PATCH_DEFAULT")).to_be_disabled()
+        dialog.get_by_role("button", name="Close").click()
     finally:
         editor.do("await app.extensionManager.setting.set('AttentionPatch.DefaultMode', 'off');")

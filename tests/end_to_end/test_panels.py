@@ -5,15 +5,15 @@ import uuid
 
 import pytest
 from editor import QUIET_SETTINGS, editing, expect
-from host import BACKEND, ON_SERVER, SHARED_SIZE, insert, store, weights_with_branches
+from host import BACKEND, ON_SERVER, SHARED_SIZE, insert, status, store, weights_with_branches
 
 from tools.comfyui import wan
 from tools.comfyui.web_packages import NEWEST_FRONT_END
 
-TRAINED = "trained.safetensors"
+TRAINED, BROKEN = "trained.safetensors", "broken.safetensors"
 TRAINED_LOADER = {"class_type": "AttentionPatchLoader", "inputs": {"unet_name": TRAINED, "weight_dtype": "default"}}
 REPORT, COMPARE, SPOIL = "20", "21", "22"
-SPEED = r"^Attention ran (about as fast as|\d+\.\d times (as fast as|slower than)) ComfyUI's own"
+SAVING = re.compile(r"^((Saved|Lost) about [\d.]+ m?s: sampling (ran|took) [\d.]+ times|No time was saved)")
 CROSSED_LOOKS = [("pinned", "nodes-2", "dark"), ("newest", "classic", "dark")]
 """They add nothing to the other two until the scripts or a front end change."""
 LOOKS = [("pinned", "classic", "light"), ("newest", "nodes-2", "light"), *CROSSED_LOOKS]
@@ -39,7 +39,7 @@ def comfyui(front_end, look):
     name, nodes, theme = look
     settings = {"Comfy.VueNodes.Enabled": nodes == "nodes-2", "Comfy.ColorPalette": theme}
     server = front_end(name, QUIET_SETTINGS | settings)
-    store(server, TRAINED, weights_with_branches(SHARED_SIZE))
+    store(server, TRAINED, weights_with_branches(SHARED_SIZE)).with_name(BROKEN).write_text("<html></html>")
     return server
 
 
@@ -115,9 +115,8 @@ def test_a_result_stays_with_its_workflow_and_inputs(editor, comfyui, look):
 
     switch_to(editor, own)
     expect_current(editor, "sla")
-    expect(section(editor, "ran").locator("> :first-child")).to_have_text(
-        re.compile(SPEED + r", at a measured error of \d+\.\d%\.$")
-    )
+    expect(section(editor, "ran").locator("> :first-child")).to_have_text(SAVING)
+    expect(section(editor, "ran")).to_contain_text(re.compile(r"An error of 0\.\d+ is .*This covers KSampler #8", re.S))
     editor.screenshot(f"panel-{'-'.join(look)}")
 
     for change in ("node(2).mode = 4;", "node(7).widgets[0].value = 128;", "node(2).widgets[0].value = 'int8';"):
@@ -157,19 +156,25 @@ def test_a_result_stays_with_its_workflow_and_inputs(editor, comfyui, look):
 def test_warnings_show_outside_a_subgraph_until_they_no_longer_apply(editor, look):
     nodes = workflow(mode="sage2")
     nodes[wan.LOADER] = TRAINED_LOADER
-    show(editor, nodes, n1=[120, 160], n2=[600, 160], n3=[1050, 160])
+    show(editor, nodes, n1=[120, 160], n2=[600, 160], n3=[1050, 160], n8=[1050, 300])
     editor.change("node(2).mode = 4;")
     editor.queue()
     expect(section(editor, "loaded")).to_contain_text(f"{TRAINED} was trained with SLA, but is running without it")
     editor.set(wan.LOADER, unet_name=wan.MODEL_FILE)
-    expect(editor.part("loaded")).to_have_text("")
+    expect(editor.part("loaded")).to_contain_text("Loading saves no time")
+    editor.set(wan.LOADER, unet_name=BROKEN)
+    editor.queue("execution_error")
+    expect(section(editor, "loaded", "summary")).to_have_text(re.compile(f"^{BROKEN}: it is a web page"))
+    editor.screenshot(f"error-{'-'.join(look)}")
+    editor.page.keyboard.press("Escape")
 
     editor.set(wan.LOADER, unet_name=TRAINED)
+    editor.set(wan.SAMPLER, control_after_generate="fixed")
     editor.change("node(2).mode = 0; node(2).title = '<b>Fast</b>';")
-    editor.change("window.packed = app.graph.convertToSubgraph(new Set([node(2), node(3)])).node.id;")
+    editor.change("window.packed = app.graph.convertToSubgraph(new Set([node(2), node(3), node(8)])).node.id;")
     editor.queue()
     notices = editor.page.locator(".attention-patch-notices")
-    expect(notices).to_contain_text(re.compile("<b>Fast</b> #2 in .*mode sage2 runs it without"))
+    expect(notices).to_contain_text(re.compile("<b>Fast</b> #2 in .*(Saved|Lost|No time).*mode sage2 runs it without"))
     editor.screenshot(f"subgraph-{'-'.join(look)}")
 
     editor.do("app.canvas.openSubgraph(node(window.packed).subgraph, node(window.packed));")
@@ -177,38 +182,63 @@ def test_warnings_show_outside_a_subgraph_until_they_no_longer_apply(editor, loo
     expect(notices).to_have_text("")
     editor.do("app.canvas.setGraph(app.graph);")
     expect(notices).to_contain_text("mode sage2 runs it without")
+
+    # The subgraph's node shows the sampler's seed, which counts unless it changes by itself.
+    editor.set(editor.do("return window.packed;"), seed=5)
+    expect(notices).to_have_text("")
+    editor.change("node(window.packed).subgraph.getNodeById(8).widgets[1].value = 'increment';")
+    editor.queue()
+    expect(notices).to_contain_text("mode sage2 runs it without")
     editor.change("node(window.packed).subgraph.getNodeById(2).widgets[0].value = 'sla';")
     expect(notices).to_have_text("")
 
 
-def test_a_recommendation_is_applied_in_one_click(editor, look):
+def test_a_recommendation_is_applied_in_one_click(editor, comfyui, look):
     nodes = workflow()
-    nodes[COMPARE] = {"class_type": "AttentionPatchCompare", "inputs": nodes[wan.SAMPLER]["inputs"] | {"steps": 1}}
+    sampler = nodes.pop(wan.SAMPLER)["inputs"] | {"steps": 1}
+    nodes[COMPARE] = {"class_type": "AttentionPatchCompare", "inputs": sampler}
+    nodes["9"]["inputs"]["samples"] = [COMPARE, 3]
+    nodes["10"] = {"class_type": "PreviewImage", "inputs": {"images": [COMPARE, 0]}}
     # For a trained model the advice does not depend on the times.
     nodes[wan.LOADER] = TRAINED_LOADER
     show(editor, nodes, n21=[120, 130])
+    editor.set(COMPARE, control_after_generate="fixed")
     editor.queue()
     expect(section(editor, "recommendation")).to_contain_text("Recommended: mode sla, sparsity 0.9.")
     expect(section(editor, "table").locator(".recommended")).to_contain_text("sla 0.9")
     editor.page.wait_for_function("() => document.querySelector('.attention-patch-status img')?.naturalWidth")
 
-    section(editor, "offers").get_by_text("Add an Attention Patch").click()
+    section(editor, "offers").get_by_text("Add an Attention Patch").dblclick()
     expect(section(editor, "offers")).to_contain_text("has these settings")
     editor.screenshot(f"compare-{'-'.join(look)}")
     prompt = editor.prompt()
-    patch, _ = prompt[wan.SAMPLER]["inputs"]["model"]
+    (patch,) = (key for key, node in prompt.items() if node["class_type"] == "AttentionPatch")
+    in_its_place = prompt[prompt["9"]["inputs"]["samples"][0]]
+    assert in_its_place == {"class_type": "KSampler", "inputs": sampler | {"model": [patch, 0]}}
     assert prompt[patch]["inputs"].items() >= {"model": [SPOIL, 0], "mode": "sla", "sparsity": 0.9}.items()
-    assert prompt[COMPARE]["inputs"]["model"] == [SPOIL, 0]
+    assert prompt.keys().isdisjoint({COMPARE, "10"})
 
-    editor.set(patch, mode="dense", sparse_start=0.5, skipped="drop")
+    editor.set(patch, mode="dense", sparse_start=0.5, skipped="drop", sparse_end=0.7, dense_blocks="0", max_error=0.1)
     changed = editor.prompt()
-    section(editor, "offers").get_by_text(f"Apply to Attention Patch #{patch}").click()
+    section(editor, "offers").get_by_text(f"Apply to Attention Patch (Sage, sparse) #{patch}").click()
     assert editor.prompt() == prompt
     editor.command("Comfy.Undo")
     expect(section(editor, "offers")).to_contain_text("Apply to")
     assert editor.prompt() == changed
     expect(section(editor, "table")).to_contain_text("sla 0.95")
     expect(section(editor, "comparison", "earlier")).to_have_count(0)
+    section(editor, "offers").get_by_text("Apply to").click()
+    editor.queue()
+    assert status(comfyui, "nodes", patch)[0]["kernel"] == f"sla on {BACKEND}"
+
+    # Beside a sampler that has no patch, it adds only the patch.
+    sampler_id, _ = prompt["9"]["inputs"]["samples"]
+    editor.change(
+        "app.graph.remove(node(a[0])); node(22).connect(0, node(a[1]), 0); node(21).mode = 0;", patch, sampler_id
+    )
+    section(editor, "offers").get_by_text("Add an Attention Patch").click()
+    again = editor.prompt()
+    assert len(again) == len(prompt) and again[again[sampler_id]["inputs"]["model"][0]] == prompt[patch]
 
 
 def test_each_instance_of_a_subgraph_has_its_own_result_and_its_own_button(editor, look):
@@ -266,7 +296,9 @@ def test_the_search_finds_the_patch(editor):
     dialog = editor.page.get_by_role("dialog")
     for word in ("sage", "sparse", "sla"):
         dialog.get_by_label("Add a node").fill(word)
-        expect(dialog.get_by_role("option").filter(has_text=re.compile("^Attention Patch"))).to_have_count(1)
+        found = dialog.get_by_role("option")
+        expect(found.filter(has_text="(Sage, sparse)")).to_have_count(1)
+        assert word == "sla" or "(Sage, sparse)" in "".join(found.all_text_contents()[:3])
         dialog.get_by_label("Add a node").fill("ksampler")
         expect(dialog.get_by_role("option").first).to_contain_text("KSampler")
     editor.page.keyboard.press("Escape")
