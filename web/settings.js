@@ -4,6 +4,7 @@ import { watchQueue } from "./prompts.js";
 import { machine } from "./server.js";
 
 const ID = "AttentionPatch.DefaultMode";
+const NAME = "Mode for models that have no Attention Patch";
 const VARIABLE = "ATTENTION_PATCH_DEFAULT";
 const OPTIONS = ["off", "auto", "dense", "sage2", "sage2++", "int8", "sla"];
 
@@ -12,8 +13,11 @@ export function showDefaultMode() {
   if (mode) watchQueue();
   // The variable wins, so the setting then shows its mode and offers no other.
   const isFixed = source === VARIABLE;
-  const fixed = [{ text: `${mode ?? "off"}, from ${VARIABLE}`, value: app.extensionManager.setting.get(ID) }];
-  Object.assign(app.ui.settings.settingsLookup[ID], { options: isFixed ? fixed : OPTIONS, attrs: { disabled: isFixed } });
+  Object.assign(app.ui.settings.settingsLookup[ID], {
+    name: isFixed ? `${NAME} (set by ${VARIABLE})` : NAME,
+    options: isFixed ? [{ text: mode ?? "off", value: app.extensionManager.setting.get(ID) }] : OPTIONS,
+    attrs: { disabled: isFixed },
+  });
 }
 
 function onChange(value, earlier) {
@@ -30,7 +34,7 @@ app.registerExtension({
     {
       id: ID,
       category: ["Attention Patch", "Every workflow", "Default mode"],
-      name: "Mode for models that have no Attention Patch",
+      name: NAME,
       tooltip:
         "auto: the fastest mode that skips nothing. sla: sparse, the fastest and the least exact. " +
         "It applies from the next run on, to API prompts too. A box over the canvas says what it saved.",

@@ -120,6 +120,17 @@ def test_a_warning_is_shown(editor):
     expect(editor.part("summary")).to_contain_text("no attention call reached the patch. Read the warning.")
 
 
+def test_a_patch_says_that_a_sweep_ran_in_its_place(editor):
+    nodes = wan.workflow(wan.Video(64, 64, 1, steps=1), mode="sage2")
+    del nodes["save"], nodes["times"]
+    nodes["20"] = {"class_type": "LatentAsImages", "inputs": {"samples": [wan.SAMPLER, 0]}}
+    nodes["21"] = {"class_type": "AttentionPatchSweep", "inputs": {"images": ["20", 0], "settings": "mode=int8"}}
+    editor.load(nodes)
+    editor.do("node(2).pos = [120, 160];")
+    editor.queue()
+    expect(editor.part("ran")).to_contain_text("Attention Sweep ran its own settings in this patch's place")
+
+
 def test_stored_workflows_keep_their_settings(editor):
     name = "wan22_image_to_video"
     saved, api = recorded(f"workflows/{name}"), recorded(f"workflows/api/{name}")
@@ -188,7 +199,8 @@ def test_the_default_mode_is_chosen_in_the_settings(editor, comfyui):
                 "dispatchEvent(new Event('focus')); app.extensionManager.command.execute('Comfy.ShowSettingsDialog');"
             )
             dialog.get_by_text("Attention Patch", exact=True).click()
-            expect(dialog.get_by_role("combobox").filter(has_text="sla, from ATTENTION_PATCH_DEFAULT")).to_be_disabled()
+            expect(dialog.get_by_role("combobox").filter(has_text="sla")).to_be_disabled()
+            expect(dialog).to_contain_text("set by ATTENTION_PATCH_DEFAULT")
         dialog.get_by_role("button", name="Close").click()
     finally:
         editor.do("await app.extensionManager.setting.set('AttentionPatch.DefaultMode', 'off');")
