@@ -124,7 +124,8 @@ class ModelPatch:
         model_pass.step = model_pass.run.step(sigma, sigmas)
         # Without a schedule, the next pass may be of another video.
         if sigmas:
-            model_pass.orders = model_pass.run.orders.begin_pass(model_pass.step, device, window=id(self))
+            latent = next(x for x in given.values() if isinstance(x, torch.Tensor))
+            model_pass.orders = model_pass.run.orders.begin_pass(model_pass.step, device, latent, window=id(self))
         if self.patch.settings.references == "exact":
             model_pass.references = family.references(self.model.config, given)
         # Last, because nothing is skipped without it.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ EARLY_STEP = "early steps get the most exact work, and these skip nothing"
 SIGMA_TOLERANCE = 1e-6
 """A step's sigma is fp32 and a boundary is fp64, and the usual step counts land right on the boundary."""
 BISECTIONS = 24
+MOST_STEPS = 1000
 
 
 class Step(NamedTuple):
@@ -36,6 +36,9 @@ class Schedule:
         """With `falls`, the sparsity that was set is the mean over the sparse steps."""
         self._settings, self._to_sigma, self._falls = settings, to_sigma, falls
         self._positions: dict[float, float] = {}
+        self.before: Sequence[float] | None = None
+        self.after: Sequence[float] | None = None
+        """The sigmas of the steps that other samplers run, where the host knows them."""
 
     def at(self, sigma: float, run: Sequence[float]) -> Step:
         """`run` holds the sigmas of the sampler's own steps, and the one at which it ends."""
@@ -52,7 +55,7 @@ class Schedule:
         if not self._falls or len(bounds) < 2:
             return step
         mean = 1 - sparsity
-        share = budget.exact_share(mean, *self._part_of_curve(*self._interval(position, bounds, number)))
+        share = budget.exact_share(mean, *self._part_of_curve(bounds, number))
         if mean <= MAX_SPARSE_SHARE < share or mean < share == 1:
             return step._replace(sparsity=0.0, why_dense=EARLY_STEP)
         return step._replace(sparsity=round(1 - share, 6))
@@ -74,19 +77,21 @@ class Schedule:
             self._positions[sigma] = round(low, 5)
         return self._positions[sigma]
 
-    def _interval(self, position: float, bounds: Sequence[float], number: int) -> tuple[float, float]:
-        """The positions at which the step starts and ends."""
-        if number + 1 < len(bounds):
-            return self._position(bounds[number]), self._position(bounds[number + 1])
-        # Heun's method also evaluates at its last sigma, where the next sampler's first step starts.
-        return position, min(2 * position - self._position(bounds[-2]), 1)
+    def _part_of_curve(self, bounds: Sequence[float], number: int) -> tuple[float, float]:
+        """Each sparse step of the whole schedule has an equal part."""
+        first, last = self._position(bounds[0]), self._position(bounds[-1])
+        stride = max((last - first) / (len(bounds) - 1), 1 / MOST_STEPS)
+        before = self._sparse_steps(self.before, 0, first, stride)
+        own = [self._is_sparse(sigma) for sigma in bounds[:-1]]
+        count = max(before + sum(own) + self._sparse_steps(self.after, last, 1, stride), 1)
+        # Heun's method also evaluates at its last sigma, where the next sampler's first step starts, if there is one.
+        index = min(before + sum(own[:number]), count - 1)
+        return index / count, (index + 1) / count
 
-    def _part_of_curve(self, first: float, last: float) -> tuple[float, float]:
-        start, end = self._settings.sparse_start, self._settings.sparse_end
-        if last > first:
-            # Whole steps are sparse. Another sampler may run some of them, so they are taken to be as long as this one.
-            steps = round(1 / (last - first))
-            start, end = (math.ceil(bound * steps - 1e-3) / steps for bound in (start, end))
-        start, end = min(start, first), max(end, last)
-        length = max(end - start, 1e-9)
-        return (first - start) / length, (last - start) / length
+    def _sparse_steps(self, sigmas: Sequence[float] | None, first: float, last: float, stride: float) -> int:
+        """Of another sampler. If its sigmas are not known, its steps are taken to be as long as this one's."""
+        if sigmas is not None:
+            return sum(map(self._is_sparse, sigmas))
+        steps = round((last - first) / stride)
+        positions = (first + (last - first) * step / steps + 1 / MOST_STEPS for step in range(steps))
+        return sum(self._settings.sparse_start <= position < self._settings.sparse_end for position in positions)

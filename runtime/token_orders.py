@@ -22,15 +22,25 @@ MAX_DRIFT = 0.09
 """The share of the schedule after which an order is out of date, however few steps that took."""
 MAX_TOKENS_ACROSS_STEPS = 50_000
 """In a longer call, sorting takes too small a share of the time to be worth an older order's error."""
+MARK_VALUES = 64
+"""Of a latent, by which it is told from another."""
 MAX_BYTES = 600_000_000
 """On each card. The transformer blocks whose orders do not fit sort at every call."""
+
+Marks = list[list[float]]
+
+
+class Clip(NamedTuple):
+    window: Hashable
+    number: int
+    """Among the different latents that one evaluation gives the model in that window, as tiles or areas."""
 
 
 class Key(NamedTuple):
     block: int
     call: int
     device: torch.device
-    window: Hashable
+    clip: Clip
     shape: tuple[int, int, int]
     """Of the order, for one CFG pass."""
     keep: tuple[tuple[int, int], ...]
@@ -56,6 +66,8 @@ class _Store:
     def __init__(self) -> None:
         self.kept: dict[Key, _Kept] = {}
         self.step: Step | None = None
+        self.marks: dict[Hashable, list[Marks]] = {}
+        """Of this evaluation's latents, by window."""
         self.calls: Counter[Key] = Counter()
         self.earlier_calls: Counter[Key] = Counter()
         """At the evaluation before, which tells how many passes will ask for an order at this one."""
@@ -69,9 +81,18 @@ class _Store:
             for key, kept in self.kept.items()
             # A context window that has moved on leaves orders that no call asks for.
             if key in self.earlier_calls
+            # Nothing says which of several clips is which at the next step.
+            and len(self.marks.get(key.clip.window, ())) == 1
             and key.shape[2] <= MAX_TOKENS_ACROSS_STEPS
             and is_fresh(kept.step, step.number, step.position)
         }
+        self.marks = {}
+
+    def clip_of(self, window: Hashable, marks: Marks) -> Clip:
+        seen = self.marks.setdefault(window, [])
+        if marks not in seen:
+            seen.append(marks)
+        return Clip(window, seen.index(marks))
 
 
 class TokenOrders:
@@ -87,9 +108,15 @@ class TokenOrders:
         return sum(kept.order.nbytes for store in stores for kept in list(store.kept.values()))
 
     def begin_pass(
-        self, step: Step, card: torch.device, window: Hashable = (), batched: int = 1, is_alone: bool = False
+        self,
+        step: Step,
+        card: torch.device,
+        latent: Tensor,
+        window: Hashable = (),
+        batched: int = 1,
+        is_alone: bool = False,
     ) -> PassOrders | None:
-        """Passes share orders only within one `window`, such as some frames or one expert.
+        """Passes share orders only for the same `latent` within one `window`, such as some frames or one expert.
 
         `batched` CFG passes make up this one. It `is_alone` if the step's others run on other cards.
         """
@@ -98,17 +125,27 @@ class TokenOrders:
         store = self._stores.setdefault(card, _Store())
         store.move_to(step)
         passes = 1 if is_alone else -(-self._cfg_passes // batched)
-        return PassOrders(store, step, window, batched, passes, self.max_bytes)
+        first, *others = marks = _marks(latent, batched)
+        if all(other == first for other in others):
+            return PassOrders(store, step, store.clip_of(window, [first]), batched, passes, self.max_bytes)
+        return PassOrders(store, step, store.clip_of(window, marks), 1, passes, self.max_bytes)
 
     def clear(self) -> None:
         self._stores = {}
 
 
+def _marks(latent: Tensor, parts: int) -> Marks:
+    """A few values of each part of the batch. Noise makes those of two clips differ."""
+    rows = latent.detach().reshape(1 if len(latent) % parts else parts, -1)
+    # An odd stride does not keep to one corner of the picture.
+    return rows[:, :: rows.shape[1] // MARK_VALUES | 1].nan_to_num().tolist()
+
+
 class PassOrders:
     """What one pass through the model takes from its card's store, and what it will leave there."""
 
-    def __init__(self, store: _Store, step: Step, window: Hashable, batched: int, passes: int, max_bytes: int) -> None:
-        self._store, self._step, self._window = store, step, window
+    def __init__(self, store: _Store, step: Step, clip: Clip, batched: int, passes: int, max_bytes: int) -> None:
+        self._store, self._step, self._clip = store, step, clip
         self._batched, self._passes = batched, passes
         self._free_bytes = max_bytes - sum(kept.order.nbytes for kept in store.kept.values())
         self._asked: set[Key] = set()
@@ -118,7 +155,7 @@ class PassOrders:
         """The order for this call, or else the key under which to `offer` the one that it makes, if that is wanted."""
         batch, heads, tokens, _ = k.shape
         copies = 1 if batch % self._batched else self._batched
-        key = Key(place.block, place.call, k.device, self._window, (batch // copies, heads, tokens), place.keep)
+        key = Key(place.block, place.call, k.device, self._clip, (batch // copies, heads, tokens), place.keep)
         self._asked.add(key)
         if kept := self._store.kept.get(key):
             return None, kept.order if copies == 1 else kept.order.repeat(copies, 1, 1)

@@ -60,6 +60,8 @@ class HookedPass(ModelPass):
             for layer, block in layers.items():
                 undo.enter_context(layer.register_forward_pre_hook(functools.partial(_enter, block)))
                 undo.enter_context(layer.register_forward_hook(_leave))
+                if self.run.branches and torch.is_grad_enabled():
+                    undo.enter_context(layer.register_forward_pre_hook(_with_own_options, with_kwargs=True))
             yield blocks
 
 
@@ -99,6 +101,11 @@ def _enter(block: Block | None, *_: Any) -> None:
         if block is not None:
             model_pass.block = block
             block.has_run = True
+
+
+def _with_own_options(_layer: Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Gradient checkpointing runs a block again after the pass, when the shared options would name the last block."""
+    return args, {name: dict(x) if name == "transformer_options" else x for name, x in kwargs.items()}
 
 
 def _leave(*_: Any) -> None:

@@ -18,6 +18,7 @@ from . import forecasting, memory_compiler, order_memory
 from .hooked_pass import HookedPass, catching_stray_calls
 from .host import SLOT
 from .override import Override
+from .split_samplers import other_steps
 
 KEY = "attention_patch"
 """Of the wrappers, and of the attachment that holds a model's latest override."""
@@ -58,6 +59,7 @@ def _sample(
     run = override.begin(model.get_model_object("model_sampling"), model.load_device, branches)
     override.coverage.hook = hook_of(guider, override.slot)
     override.latent_shapes = kwargs.get("latent_shapes") or [noise.shape]
+    run.schedule.before, run.schedule.after = other_steps(sigmas, noise)
     if is_latest:
         run.warnings += verdict.max_error_warnings(run)
         if run.gathers_units:
@@ -129,6 +131,7 @@ def _apply_model(
     orders = run.orders.begin_pass(
         step,
         card=options.get("multigpu_thread_device", x.device),
+        latent=x,
         window=tuple(getattr(options.get("context_window"), "index_list", ())),
         batched=len(options.get("cond_or_uncond") or (0,)),
         is_alone="multigpu_thread_device" in options,

@@ -18,6 +18,7 @@ LAYOUTS: dict[str, Callable[[Inputs], Layout]] = {
     **dict.fromkeys(("WanModel", "SCAILWanModel", "SCAIL2WanModel"), video_layouts.wan_with_references),
     **dict.fromkeys(("WanModel_S2V", "HumoWanModel"), video_layouts.wan_with_references_last),
     **dict.fromkeys(("VaceWanModel", "CameraWanModel", "AnimateWanModel", "WanDancerModel"), video_layouts.wan),
+    "CausalWanModel": video_layouts.causal_wan,
     "WanAnimate2Model": video_layouts.wan_animate_2,
     "HunyuanVideo": video_layouts.hunyuan,
     "MiniMaxH3Model": video_layouts.h3,

@@ -31,6 +31,12 @@ def wan_with_references_last(inputs: Inputs) -> Layout:
     return wan(inputs, after=None)
 
 
+def causal_wan(inputs: Inputs) -> Layout:
+    """The new frames attend to themselves and, before them, to the cached ones, which count as references."""
+    new = wan(inputs)
+    return replace(new, before=None, queries=new.video)
+
+
 def wan_animate_2(inputs: Inputs) -> Layout:
     """Each frame attends in turn to the video and, but for the first, to one frame of poses.
 

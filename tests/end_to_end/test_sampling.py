@@ -1,11 +1,13 @@
 """A whole sparse run in a real ComfyUI: its falling budget, its token orders and max_error."""
 
 import contextlib
+import json
 import uuid
 
 import pytest
 import torch
-from host import BACKEND, SHARED_SIZE, insert, needs, status
+from host import BACKEND, SHARED_SIZE, insert, needs, status, store, weights_with_branches
+from safetensors.torch import save_file
 
 from attention_patch.cli.run.workflow import RunError
 from attention_patch.runtime.schedule import EARLY_STEP
@@ -113,3 +115,88 @@ def test_a_max_error_that_cannot_apply_is_warned_of(comfyui, patch, words):
     run = wan.sample(comfyui, workflow(1, max_error=0.1, strict=False, **patch))
     assert words in status(comfyui, "warnings")[0] and run.kernels == {f"sage2 on {BACKEND}"}
     assert status(comfyui, "reports")["report"]["measured_error"] is None
+
+
+def test_clips_that_run_one_at_a_time_are_each_sorted(comfyui):
+    def of_two_clips():
+        nodes = workflow(REUSING_STEPS)
+        nodes[wan.LATENT]["inputs"]["batch_size"] = 2
+        return insert(nodes, wan.SHIFT, "OneClipAtATime")
+
+    assert not any(watch(comfyui, of_two_clips())["given"])
+
+
+@pytest.mark.parametrize("sampler", [{"denoise": 0.3}, {"scheduler": "karras"}], ids=str)
+def test_the_slider_is_the_mean(comfyui, sampler):
+    nodes = workflow(6, sparsity=0.7, frames=17)
+    nodes[wan.SAMPLER]["inputs"] |= sampler
+    comfyui.run(nodes)
+    assert status(comfyui, "reports")["report"]["sparsity_reached"] == pytest.approx(0.7, abs=0.01)
+
+
+def test_split_samplers_skip_as_one_does_on_an_uneven_schedule(comfyui):
+    nodes = workflow(6, sparsity=0.7, frames=17)
+    nodes[wan.SAMPLER]["inputs"]["scheduler"] = "karras"
+    comfyui.run(nodes)
+    whole = status(comfyui, "reports")["report"]["sparsity_reached"]
+    same = nodes[wan.SAMPLER]["inputs"] | {"noise_seed": 0, "return_with_leftover_noise": "enable"}
+    first = same | {"add_noise": "enable", "start_at_step": 0, "end_at_step": 2}
+    second = same | {"add_noise": "disable", "start_at_step": 2, "end_at_step": 6, "latent_image": ["first", 0]}
+    nodes |= {
+        key: {"class_type": "KSamplerAdvanced", "inputs": x} for key, x in (("first", first), (wan.SAMPLER, second))
+    }
+    comfyui.run(nodes)
+    assert status(comfyui, "reports")["report"]["sparsity_reached"] == pytest.approx(whole, abs=1e-3)
+
+
+def test_a_causal_wan_is_sparse_over_its_cached_frames(comfyui):
+    needs(comfyui, "0.30.0")
+    config = json.dumps({"transformer": {"causal_ar": True}})
+    save_file(
+        wan.random_weights(SHARED_SIZE), comfyui.base / "models/diffusion_models/causal.safetensors", {"config": config}
+    )
+    nodes = wan.workflow(wan.Video(288, 256, 9, steps=1), mode="sla", sparsity=0.5, strict=True)
+    nodes[wan.LOADER]["inputs"]["unet_name"] = "causal.safetensors"
+    nodes["ar"] = {"class_type": "SamplerARVideo", "inputs": {"num_frame_per_block": 1}}
+    nodes["sigmas"] = {"class_type": "ManualSigmas", "inputs": {"sigmas": "1, 0"}}
+    inputs = nodes[wan.SAMPLER]["inputs"] | {
+        "add_noise": True,
+        "noise_seed": 0,
+        "sampler": ["ar", 0],
+        "sigmas": ["sigmas", 0],
+    }
+    nodes[wan.SAMPLER] = {"class_type": "SamplerCustom", "inputs": inputs}
+    rows = wan.sample(comfyui, nodes).ran
+    assert [row["calls"] for row in rows if row["kernel"] == f"sla on {BACKEND}"] == [3]
+
+
+@pytest.mark.parametrize("has_branch", [False, True])
+def test_a_lora_trains_after_sla_with_gradient_checkpointing(comfyui, has_branch):
+    needs(comfyui, "0.30.0")
+    declared = comfyui.ask("/object_info/TrainLoraNode")["TrainLoraNode"]["input"]["required"]
+    defaults = {name: spec[1]["default"] for name, spec in declared.items() if "default" in spec[1]}
+    store(
+        comfyui,
+        f"to_train_{has_branch}.safetensors",
+        (weights_with_branches if has_branch else wan.random_weights)(wan.Size(128, 8, 2)),
+    )
+
+    def trained(depth):
+        nodes = {
+            key: x
+            for key, x in workflow(1, sparsity=0.9, strict=False).items()
+            if key not in (wan.SAMPLER, "times", "save", "timer")
+        }
+        nodes[wan.LOADER] = {
+            "class_type": "AttentionPatchLoader",
+            "inputs": {"unet_name": f"to_train_{has_branch}.safetensors", "weight_dtype": "default"},
+        }
+        inputs = {"model": [wan.SHIFT, 0], "latents": [wan.LATENT, 0], "positive": [wan.POSITIVE, 0], "steps": 1}
+        inputs |= {"optimizer": "SGD", "lora_dtype": "fp32", "gradient_checkpointing": depth > 0}
+        inputs["checkpoint_depth"] = max(depth, 1)
+        nodes["train"] = {"class_type": "TrainLoraNode", "inputs": defaults | inputs}
+        nodes["sums"] = {"class_type": "SumOfLora", "inputs": {"lora": ["train", 0]}}
+        return comfyui.run(insert(nodes, wan.SHIFT, "Seeded", run=uuid.uuid4().hex))["sums"]["sums"]
+
+    # At depth 1 the whole model runs again, and at depth 2 each block.
+    assert [trained(1), trained(2)] == [pytest.approx(trained(0), rel=1e-4, abs=0)] * 2

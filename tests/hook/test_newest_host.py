@@ -81,7 +81,7 @@ def test_the_memory_compiler_sees_only_the_models_own_tensors(record, monkeypatc
     monkeypatch.setattr(selftest, "passed", type(selftest.passed)(set))
     model, x, override, kept = Model(2, containers=containers), tokens(), patch(), TokenOrders(10**6, cfg_passes=2)
     for sigma in (0.9, 0.3):
-        orders = kept.begin_pass(override.run.step(sigma), x.device)
+        orders = kept.begin_pass(override.run.step(sigma), x.device, x)
         with patched_pass(model, override, sigma, orders) as options, record:
             model(x, options)
         orders.commit()

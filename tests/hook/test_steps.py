@@ -61,10 +61,25 @@ def test_a_step_that_could_skip_little_is_dense_unless_the_slider_asks_for_that(
 
 @pytest.mark.parametrize(("steps", "split"), [(4, 2), (8, 1), (20, 10), (30, 7)])
 @pytest.mark.parametrize("start", [0, 0.2])
-def test_split_samplers_and_a_lower_denoise_agree_with_one_sampler(steps, split, start):
+def test_split_samplers_agree_with_one_sampler(steps, split, start):
     sigmas = simple(steps)
     parts = run(sigmas[: split + 1], start=start) + run(sigmas[split:], start=start)
     assert shares(parts) == shares(run(sigmas, start=start))
+
+
+@pytest.mark.parametrize("start", [0, 0.2])
+@pytest.mark.parametrize(
+    "sigmas",
+    [simple(66)[-21:], [(1 - 0.56 * step / 19) ** 7 for step in range(20)] + [0.0]],
+    ids=["denoise 0.3", "karras"],
+)
+def test_the_slider_is_the_mean_on_any_schedule_whose_steps_the_host_knows(sigmas, start):
+    def part(first, last):
+        schedule = Schedule(Settings("sla", 0.8, sparse_start=start), shifted, falls=True)
+        schedule.before, schedule.after = sigmas[:first], sigmas[last:-1]
+        return shares(schedule.at(sigma, sigmas[first : last + 1]) for sigma in sigmas[first:last])
+
+    assert fmean(part(0, 20)) == pytest.approx(0.2, rel=1e-3) and part(0, 7) + part(7, 20) == part(0, 20)
 
 
 def test_an_evaluation_within_a_step_has_the_steps_share():

@@ -21,9 +21,10 @@ def steps(count):
     return [Step(0.8, None, n, n / count, (n + 1) / count if n + 1 < count else None) for n in range(count)]
 
 
-def one_pass(orders, step, tokens=SHORT, blocks=1, batch=1, device=CARD, keep=(), commit=True, window=()):
+def one_pass(orders, step, tokens=SHORT, blocks=1, batch=1, device=CARD, keep=(), commit=True, window=(), x=None):
     """How many of its calls were given an order."""
-    own, given = orders.begin_pass(step, device, window, batch), 0
+    latent = torch.full((batch, 999), float(step.number)) if x is None else x
+    own, given = orders.begin_pass(step, device, latent, window, batch), 0
     k = torch.empty(batch, HEADS, tokens, 128, device="meta")
     for block in range(blocks):
         key, order = own.find(SelfAttention(block, keep), k)
@@ -88,3 +89,16 @@ def test_the_orders_of_a_window_that_moved_on_are_dropped():
 def test_a_pass_that_did_not_finish_changes_nothing():
     orders, step = TokenOrders(MAX_BYTES, cfg_passes=2), steps(4)[0]
     assert [one_pass(orders, step, commit=commit) for commit in (False, True, False, True)] == [0, 0, 1, 1]
+
+
+def test_clips_of_one_shape_keep_to_their_own_orders():
+    orders, (first, second) = TokenOrders(MAX_BYTES, cfg_passes=2), torch.randn(2, 1, 16, 3, 8, 8)
+    for step in steps(20)[:3]:
+        assert [one_pass(orders, step, x=x + step.number) for x in (first, second, second, first)] == [0, 0, 1, 1]
+
+
+def test_areas_in_one_batch_are_not_taken_for_cfg_passes():
+    orders, (step, later, *_) = TokenOrders(MAX_BYTES, cfg_passes=2), steps(20)
+    one_pass(orders, step, batch=2, x=torch.randn(2, 16, 3, 8, 8))
+    assert orders.bytes == 2 * HEADS * SHORT * 4
+    assert one_pass(orders, later, batch=2, x=torch.randn(2, 16, 3, 8, 8))
