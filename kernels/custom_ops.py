@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import dispatch
+from . import asked, dispatch
 from .call.spec import needs_gradients, new_output
 from .call.validate import Options, validate, validate_varlen
 from .dispatch import Result
@@ -38,6 +38,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor]:
     options["keep"] = tuple(zip(options["keep"][::2], options["keep"][1::2], strict=True))
     options["block_size"] = tuple(options["block_size"])
+    options["mode"] = asked.settled(options["mode"])
     return _outputs(dispatch.run(*validate(q, k, v, Options(**options), mask, block_mask)))
 
 
@@ -55,6 +56,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *_: Tensor | None, **options: Any) -> tup
 def _attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
+    options["mode"] = asked.settled(options["mode"])
     return _outputs(dispatch.run(*validate_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, Options(**options))))
 
 

@@ -1,6 +1,6 @@
-"""The block-sparse functions of the `sparse_sageattn` and `spas_sage_attn` packages, with their signatures.
+"""The functions of the `sparse_sageattn` and `spas_sage_attn` packages, with their signatures.
 
-In both, `mask_id` is (batch, heads, query blocks, key blocks), and a block that is not zero is attended to.
+`mask_id` is (batch, heads, query blocks, key blocks), and a block that is not zero is attended to.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from .api import attention
+from .asked import if_asked
 from .call.tokens import ceil_div
-from .call.validate import LAYOUTS, check_choice
 from .record import last_run
-from .sageattention import in_sages_memory_order, refuse_other_formulas
+from .sageattention import check_tensors, refuse_other_formulas
 
 BLOCK_SIZE = (128, 64)
 HOPPER_BLOCK_SIZE = (64, 128)
@@ -62,6 +62,34 @@ def block_sparse_sage2_attn_cuda(
     return out, 0.0 if block_mask is None else 1 - block_mask.float().mean().item()
 
 
+def spas_sage2_attn_meansim_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    smooth_k: bool = True,
+    simthreshd1: Any = 0.6,
+    cdfthreshd: Any = 0.98,
+    pvthreshd: Any = 50,
+    attention_sink: bool = False,
+    tensor_layout: str = "HND",
+    output_dtype: torch.dtype = torch.float16,
+    return_sparsity: bool = False,
+) -> Any:
+    """The original estimates attention by skipping blocks of its own choice, within these thresholds. We skip none."""
+    refuse_other_formulas({"dropout_p": dropout_p})
+    out, _ = _attend(q, k, v, None, tensor_layout, (), mask=attn_mask, causal=is_causal, scale=scale)
+    return (out, 0.0) if return_sparsity else out
+
+
+def spas_sage2_attn_meansim_topk_cuda(*args: Any, topk: Any = 0.5, **kwargs: Any) -> Any:
+    """The same, with one more threshold in eleventh place."""
+    return spas_sage2_attn_meansim_cuda(*args[:10], *args[11:], **kwargs)
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -71,21 +99,18 @@ def _attend(
     block_sizes: tuple[tuple[int, int], ...],
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    check_choice("tensor_layout", layout, LAYOUTS)
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor) or tensor.ndim != 4:
-            raise ValueError(f"{name} must be a tensor of 4 dimensions, in layout {layout}")
+    queries, keys = check_tensors(q, k, v, layout)
     block_mask = None
     if mask_id is not None:
-        tokens = layout.index("N") + 1
-        block_mask, options["block_size"] = _read_mask(mask_id, q.shape[tokens], k.shape[tokens], block_sizes)
+        block_mask, options["block_size"] = _read_mask(mask_id, queries, keys, block_sizes)
     # The originals cast these, so their callers may mix types.
-    out = attention(q, k.to(q.dtype), v.to(q.dtype), layout=layout, block_mask=block_mask, **options)
+    k, v = k.to(q.dtype), v.to(q.dtype)
+    out = attention(q, k, v, mode=if_asked("auto"), layout=layout, block_mask=block_mask, **options)
     if block_mask is not None and not torch.compiler.is_compiling():
         run = last_run()
-        if run and run.reason and run.mode == "dense":
-            _warn_of_slow_path(run.reason)
-    return in_sages_memory_order(out, layout), block_mask
+        if run and run.mode == "dense":
+            _warn_of_slow_path(run.reason or "the workflow does not ask for Sage")
+    return out.contiguous(), block_mask
 
 
 def _read_mask(

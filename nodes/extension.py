@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import branch_tracking, default_patches, host_patches
+from . import branch_tracking, default_patches, host_patches, sage_requests
 from .compare import AttentionPatchCompare
 from .loader import AttentionPatchLoader
 from .patch import AttentionPatch
@@ -21,6 +21,8 @@ class AttentionPatchExtension(ComfyExtension):
             routes.add()
         with host_patches.guarded("The default mode"):
             default_patches.install()
+        with host_patches.guarded("Exact attention for workflows that do not ask for Sage"):
+            sage_requests.install()
         branch_tracking.install()
         return [
             AttentionPatch,

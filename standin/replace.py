@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from ..kernels import sageattention
+from ..kernels.asked import Asked
 from . import finder, packages
 
 PACKAGE = "sageattention"
@@ -14,6 +15,7 @@ PACKAGE = "sageattention"
 
 def replace_sageattention() -> None:
     """Makes every later `import sageattention` in this process give our functions, as version 2.2."""
+    Asked.always = True
     ours = finder.register(__name__.removesuffix(".standin.replace"), str(Path(__file__).parent.parent))
     for name in [name for name in sys.modules if name.partition(".")[0] == PACKAGE]:
         del sys.modules[name]

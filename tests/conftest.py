@@ -144,6 +144,7 @@ def no_sageattention(monkeypatch):
         pytest.skip("a real one is installed")
     monkeypatch.delenv(finder.SWITCH, raising=False)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr("attention_patch.kernels.asked.Asked.always", False)
     forget()
     yield
     forget()

@@ -3,6 +3,7 @@
 import importlib.metadata
 import sys
 
+import torch
 from sageattention import sageattn, sageattn_qk_int8_pv_fp8_cuda
 
 import nodes
@@ -40,4 +41,28 @@ class LastRunOfTheNodesLibrary:
         return {"ui": {"facts": facts}}
 
 
-NODE_CLASS_MAPPINGS = {"PatchWithSage": PatchWithSage, "LastRunOfTheNodesLibrary": LastRunOfTheNodesLibrary}
+class TakesWhatItFinds:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "attend", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {}
+
+    def attend(self):
+        q, k, v = torch.randn(3, 1, 2, 128, 64, generator=torch.Generator().manual_seed(0))
+        exact = (q.double() @ k.double().mT / 8).softmax(-1) @ v.double()
+        if torch.cuda.is_available():
+            q, k, v = q.cuda(), k.cuda(), v.cuda()
+        return {"ui": {"error": [float((sageattn(q, k, v).cpu() - exact).norm() / exact.norm())]}}
+
+
+class ShowMessage:
+    RETURN_TYPES, FUNCTION = (), "show"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        choices = ["sdpa", "sageattn_2", "sage.safetensors", "low usage"]
+        return {"optional": {"text": ("STRING",), "choice": (choices,), "use_sage": ("BOOLEAN",)}}
+
+
+NODE_CLASS_MAPPINGS = {x.__name__: x for x in (PatchWithSage, LastRunOfTheNodesLibrary, TakesWhatItFinds, ShowMessage)}

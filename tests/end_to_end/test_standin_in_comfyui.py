@@ -24,6 +24,29 @@ def test_another_packs_sage_node(comfyui):
     assert_runs_on_the_stand_in(comfyui, insert(wan.workflow(VIDEO), wan.LOADER, "PatchWithSage"), "sage2++", exact)
 
 
+def test_a_pack_that_takes_what_it_finds_is_exact_unless_someone_asks(comfyui):
+    """The node's inputs never change, so ComfyUI's cache must not answer for it either."""
+
+    def is_exact(class_type="ShowMessage", **inputs):
+        nodes = {"1": {"class_type": "TakesWhatItFinds", "inputs": {}}}
+        return comfyui.run(nodes | {"2": {"class_type": class_type, "inputs": inputs}})["1"]["error"][0] < 1e-5
+
+    assert not is_exact(choice="sageattn_2")
+    assert is_exact(text="sage", choice="sage.safetensors", use_sage=False)
+    assert not is_exact(use_sage=True)
+    assert is_exact(choice="low usage")
+    assert not is_exact("PatchWithSage")
+    assert is_exact("AttentionPatch", mode="dense")
+    assert not is_exact("AttentionPatch", mode="int8")
+    try:
+        for mode in ("dense", "auto"):
+            comfyui.fetch("/settings/AttentionPatch.DefaultMode", mode)
+            assert is_exact() == (mode == "dense")
+    finally:
+        comfyui.fetch("/settings/AttentionPatch.DefaultMode", "off")
+    assert is_exact()
+
+
 @ON_SERVER["crowded"]
 def test_comfyuis_own_flag_with_two_copies_of_the_pack(comfyui, crowded):
     exact = wan.sample(comfyui, wan.workflow(VIDEO)).latent

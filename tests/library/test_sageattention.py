@@ -81,6 +81,33 @@ def test_sageattention_3_with_its_own_order(backend):
     assert fp64.error(out, fp64.attention(*inputs, bias=mask.expand(200, -1).tril().double().log())) <= MAX_ERROR
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(128, 384), (200, 150)])
+def test_sageattention_3_and_flash_attentions_causal_align_with_the_last_keys(backend, queries, keys):
+    inputs = normal(1, 2, queries, keys, 64, device=backend[1])
+    row, column = (torch.arange(count, device=backend[1]) for count in (queries, keys))
+    bias, added = (column - keys <= row[:, None] - queries).double().log(), (column % 3).to(inputs[0].dtype)
+    out = sageattn3_blackwell(*inputs, is_causal=True, tensor_layout="NHD", return_lse=True)
+    assert last_run().backend == backend[0] and fp64.error(out, fp64.attention(*inputs, bias=bias)) <= MAX_ERROR
+    out = attention_patch.sageattn(*inputs, causal=True, attn_mask=added)
+    assert fp64.error(out, fp64.attention(*inputs, bias=bias + added)) <= MAX_ERROR
+
+
+def test_the_output_is_contiguous_whatever_the_inputs(backend):
+    inputs = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in normal(2, 2, 64, 64, 64, device=backend[1]))
+    assert attention_patch.sageattn(*inputs).is_contiguous()
+
+
+def test_varlen_in_buffers_that_are_larger_than_the_sequences(backend):
+    q, k, v = normal(1, 2, 200, 300, 64, device=backend[1])
+    starts = [torch.tensor(bounds, dtype=torch.int32, device=q.device) for bounds in ([0, 150], [20, 270])]
+    arguments = *(x[0].transpose(0, 1) for x in (q, k, v)), *starts, 150, 250
+    out, exact = attention_patch.sageattn_varlen(*arguments), fp64.attention(q, k[:, :, 20:270], v[:, :, 20:270])
+    assert last_run().backend == backend[0] and out.shape == (200, 2, 64)
+    assert fp64.error(out[None, :150].transpose(1, 2), exact[:, :, :150]) <= MAX_ERROR
+    with pytest.raises(ValueError, match=r"^causal needs"):
+        attention_patch.sageattn_varlen(*arguments, causal=True)
+
+
 def test_varlen_with_padding_as_a_sequence_that_has_no_keys(backend):
     q, k, v = normal(1, 2, 300, 200, 64, device=backend[1])
     starts = [torch.tensor(bounds, dtype=torch.int32, device=q.device) for bounds in ([0, 250, 300], [0, 200, 200])]

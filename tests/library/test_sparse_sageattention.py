@@ -77,6 +77,15 @@ def test_no_mask_is_dense_and_v_may_have_another_type(kernel, function):
     assert out.dtype == q.dtype and fp64.error(out, fp64.attention(q, k, v)) <= MAX_ERROR
 
 
+def test_the_functions_that_choose_their_own_blocks_skip_none(kernel):
+    q, k, v = kernel.normal(1, 2, 200, 200, 64)
+    arguments = *(x.transpose(1, 2) for x in (q, k, v)), None, 0.0, True, 0.05, True, -0.1, None, 0.5, 50, False, "NHD"
+    out, skipped = on(kernel, sparse_sageattention.spas_sage2_attn_meansim_topk_cuda, *arguments, return_sparsity=True)
+    bias = torch.ones(200, 200, device=q.device).tril().log()
+    kernel.assert_close(out.transpose(1, 2), fp64.attention(q, k, v, 0.05, bias))
+    assert skipped == 0
+
+
 def test_without_a_kernel_the_mask_holds_and_the_log_says_why(caplog):
     sparse_sageattention._warn_of_slow_path.cache_clear()
     q, k, v = normal(1, 1, 128, 256, 64, torch.float32)

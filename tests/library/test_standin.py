@@ -16,8 +16,9 @@ from support import MAX_ERROR, normal
 
 import attention_patch
 from attention_patch.cli.install import install
+from attention_patch.kernels.asked import Asked
 from attention_patch.kernels.testing import fp64
-from attention_patch.standin import finder
+from attention_patch.standin import finder, packages
 from tools.checkout import ROOT
 
 pytestmark = pytest.mark.usefixtures("no_sageattention")
@@ -160,19 +161,17 @@ def test_a_library_that_cannot_load_is_an_import_error(tmp_path):
 @pytest.mark.parametrize(
     "statement",
     [
-        "from sageattention.core import per_channel_fp8; per_channel_fp8(None, scale_max=448)",
         "import sageattention; sageattention.core.sm89_compile.qk_int8_sv_f8_accum_f32_fuse_v_scale_attn_inst_buf()",
         "from sageattention.triton.quant_per_block import per_block_int8",
         "from sageattention import triton",
         "from sageattention.quant import sub_mean",
-        "from spas_sage_attn import spas_sage2_attn_meansim_topk_cuda as attend; attend(None, None, None)",
-        "from spas_sage_attn.autotune import SparseAttentionMeansim; SparseAttentionMeansim()",
+        "from spas_sage_attn.autotune import SparseAttentionMeansim",
         "import spas_sage_attn._qattn",
     ],
 )
 def test_a_part_that_we_lack_says_what_to_use(statement):
     start()
-    with pytest.raises((ModuleNotFoundError, NotImplementedError), match=r"use the Attention Patch node.* instead"):
+    with pytest.raises((ModuleNotFoundError, AttributeError), match=r"use the Attention Patch node.* instead"):
         exec(statement, {})
 
 
@@ -180,6 +179,9 @@ def test_probing_for_other_parts_finds_none():
     start()
     core = importlib.import_module("sageattention.core")
     assert getattr(core, "_qattn_sm89", None) is None and importlib.util.find_spec("sageattention.unheard") is None
+    assert not hasattr(core, "per_channel_fp8")
+    with pytest.raises(ModuleNotFoundError):
+        importlib.util.find_spec("spas_sage_attn.utils")
     assert len(core.get_cuda_arch_versions()) == torch.cuda.device_count()
     assert not hasattr(importlib.import_module("sageattn"), "sageattn_blackwell")
 
@@ -200,6 +202,38 @@ def test_the_script_in_a_clone_gives_functions_that_compile(tmp_path, monkeypatc
     assert sys.modules[str(clone).replace(".", "_x_")].last_run().backend == "reference"
     assert fp64.error(whole, fp64.attention(q, k, v)) <= MAX_ERROR
     assert fp64.error(half, fp64.attention(q, k[:, :, 64:], v[:, :, 64:])) <= MAX_ERROR
+
+
+def every_function():
+    functions = {name: x for module in packages.MODULES.values() for name, x in module.items()}
+    return {name: x for name, x in functions.items() if name != "get_cuda_arch_versions"}
+
+
+@pytest.mark.parametrize("name", every_function())
+def test_what_can_be_found_works_and_is_exact_unless_asked_for(name, monkeypatch):
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "reference")
+    q, k, v = normal(1, 2, 128, 128, 64, torch.float32)
+    arguments, exact = (q, k, v), fp64.attention(q, k, v)
+    if name == "sageattn_varlen":
+        arguments = (*(x[0].transpose(0, 1) for x in arguments), *torch.tensor([[0, 128]] * 2), 128, 128)
+        exact = exact[0].transpose(0, 1)
+    monkeypatch.setattr(Asked, "by_host", lambda: False)
+    assert fp64.error(every_function()[name](*arguments), exact) < 1e-5
+    monkeypatch.setattr(Asked, "by_host", lambda: True)
+    assert 1e-3 < fp64.error(every_function()[name](*arguments), exact) <= MAX_ERROR
+
+
+def test_a_compiled_graph_follows_each_answer_until_the_program_itself_asks(monkeypatch):
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "reference")
+    answers, modes = [True, False, False], []
+    monkeypatch.setattr(Asked, "by_host", answers.pop)
+    attend = torch.compile(attention_patch.sageattn, fullgraph=True, backend="aot_eager")
+    for replaces in (False, False, False, True):
+        if replaces:
+            attention_patch.replace_sageattention()
+        attend(*normal(1, 1, 128, 128, 64))
+        modes.append(attention_patch.last_run().mode)
+    assert modes == ["dense", "dense", "sage2", "sage2"]
 
 
 def python(source):
