@@ -15,7 +15,7 @@ from . import host_patches, unpatched_warning
 from .host_patches import Function
 from .models import branch_patches
 from .models.branch_patches import CARRIER, Carried, LoraPart
-from .models.linear_branches import ATTACHMENT, KINDS, LOST, LinearBranches, wan_blocks
+from .models.linear_branches import ATTACHMENT, KINDS, LOST, PUBLISHED, TRAINING, LinearBranches, wan_blocks
 from .reporting import model_files, prompt_graph
 
 SAVED_PREFIX = "model.diffusion_model."
@@ -94,7 +94,7 @@ def _apply_lora(model: Any, parts: list[LoraPart], strength: float, strength_mod
     name, blocks = _lora_name(), wan_blocks(model)
     branches, unfit = model.attachments.get(ATTACHMENT), []
     for part in parts:
-        before = branches or LinearBranches.zeros(name, blocks)
+        before = branches or LinearBranches.zeros(name, blocks, model.attachments.get(TRAINING, PUBLISHED))
         if after := branch_patches.with_lora(before, blocks, part, strength, strength_model):
             branches = after
         else:
@@ -124,8 +124,9 @@ def _state_dict_for_saving(original: Function, model: Any, *args: Any, **kwargs:
 
 
 def _save_checkpoint(original: Function, output_path: str, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if branches := _saved(model, SAVED_PREFIX):
-        kwargs["extra_keys"] = kwargs.get("extra_keys", {}) | branches
+    if branches := model.attachments.get(ATTACHMENT):
+        kwargs["extra_keys"] = kwargs.get("extra_keys", {}) | _saved(model, SAVED_PREFIX)
+        kwargs["metadata"] = (kwargs.get("metadata") or {}) | branches.training._asdict()
     return original(output_path, model, *args, **kwargs)
 
 

@@ -60,8 +60,7 @@ def follow_branches(
         # Other packs' save nodes call the method too, but older releases of ComfyUI lack it.
         if hasattr(patcher := pkgutil.resolve_name(MODEL_PATCHER), "state_dict_for_saving"):
             _wrap(patcher, "state_dict_for_saving", state_dict)
-        else:
-            _wrap(pkgutil.resolve_name("comfy.sd"), "save_checkpoint", save_checkpoint)
+        _wrap(pkgutil.resolve_name("comfy.sd"), "save_checkpoint", save_checkpoint)
     with guarded("Extracting linear branches into a LoRA"):
         # ComfyUI imports its extra nodes under their paths, so only the node leads to its module.
         node = pkgutil.resolve_name("nodes:NODE_CLASS_MAPPINGS")["LoraSave"]

@@ -15,6 +15,7 @@ from comfy_api.latest import io
 from . import branch_tracking
 from .models import checkpoint, linear_branches, weight_files
 from .models.load_check import LoadCheck
+from .reporting import results
 
 WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -42,33 +43,51 @@ class AttentionPatchLoader(io.ComfyNode):
                     default="default",
                     tooltip="How the weights are held, as in ComfyUI's loader. A linear branch stays in fp32.",
                 ),
+                io.Combo.Input(
+                    "block_size",
+                    options=["auto", *linear_branches.BLOCK_SIZES],
+                    default="auto",
+                    optional=True,
+                    tooltip="The blocks on which a model was trained with SLA, as queries x keys. auto: what the file"
+                    " says, and otherwise 128x64, as in every published model.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="The model. One trained with SLA needs an Attention Patch in mode sla.")],
         )
 
     @classmethod
-    def execute(cls, unet_name: str, weight_dtype: str = "default") -> io.NodeOutput:
+    def execute(cls, unet_name: str, weight_dtype: str = "default", block_size: str = "auto") -> io.NodeOutput:
         path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
-        return io.NodeOutput(load(path, dict(WEIGHT_DTYPES[weight_dtype])))
+        model = load(path, dict(WEIGHT_DTYPES[weight_dtype]), block_size)
+        if not (branches := model.attachments.get(linear_branches.ATTACHMENT)):
+            return io.NodeOutput(model)
+        size, feature_map = branches.training
+        shown = {
+            "attention_loader": [f"Its linear branch runs on blocks of {size}, with the {feature_map} feature map."]
+        }
+        results.add_output(shown)
+        return io.NodeOutput(model, ui=shown)
 
 
-def load(path: str, model_options: dict[str, Any], **options: Any) -> Any:
+def load(path: str, model_options: dict[str, Any], block_size: str, **options: Any) -> Any:
     try:
-        model = _load(Path(path), model_options, options)
+        model = _load(Path(path), model_options, block_size, options)
     except (MemoryError, torch.cuda.OutOfMemoryError):
         # ComfyUI frees memory when it sees these.
         raise
     except Exception as error:
         raise ValueError(f"{Path(path).name}: {_cause(error)}") from error
     # torch.compile and a second card load the model again through this.
-    model.cached_patcher_init = (load, (path, model_options))
+    model.cached_patcher_init = (load, (path, model_options, block_size))
     return model
 
 
-def _load(path: Path, model_options: dict[str, Any], options: dict[str, Any]) -> Any:
+def _load(path: Path, model_options: dict[str, Any], block_size: str, options: dict[str, Any]) -> Any:
     weights, metadata = weight_files.read(path)
     if not weights:
         raise ValueError("it holds no weights")
+    if block_size != "auto":
+        metadata = (metadata or {}) | {"sla_block_size": block_size}
     branches = None
     if checkpoint.needs_converting(weights):
         dtype = model_options.get("dtype")
@@ -84,6 +103,8 @@ def _load(path: Path, model_options: dict[str, Any], options: dict[str, Any]) ->
             " is split over several files, or it may lack the weights by which ComfyUI knows a model."
         )
     check.verify(model.model.diffusion_model, has_optional_parts=not linear_branches.wan_blocks(model))
+    if (training := linear_branches.Training.read(metadata or {})) != linear_branches.PUBLISHED:
+        model.set_attachments(linear_branches.TRAINING, training)
     if branches:
         branch_tracking.attach(model, branches)
     return model

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from torch import Tensor
@@ -23,8 +23,6 @@ QUERY_MASK = "a call whose mask differs between queries is never sparse"
 MAX_SPARSE_HEAD_DIM = 128
 WIDE_HEADS = f"heads of more than {MAX_SPARSE_HEAD_DIM} channels are never sparse"
 BLOCK_SIZE = Options().block_size
-TRAINED_BLOCK_SIZE = (128, 64)
-"""Checkpoints do not record it. Every published one was trained with this."""
 
 Outcome = Result | PreparedCall | Refusal
 
@@ -100,7 +98,13 @@ class Request:
 
 
 def request_for(
-    call: Call, settings: Settings, why: str | None, sparsity: float, keep: Ranges, branch: LinearBranch | None
+    call: Call,
+    settings: Settings,
+    why: str | None,
+    sparsity: float,
+    keep: Ranges,
+    branch: LinearBranch | None,
+    block_size: Sequence[int] = BLOCK_SIZE,
 ) -> Request:
     """`why` says that the call must skip nothing."""
     mode = settings.mode
@@ -123,7 +127,7 @@ def request_for(
         skipped="summarize" if settings.skipped == "auto" else settings.skipped,
         regroup=settings.regroup,
         strict=settings.strict,
-        block_size=TRAINED_BLOCK_SIZE if branch else BLOCK_SIZE,
+        block_size=block_size,
         keep=keep,
         max_error=settings.max_error if is_sparse else None,
         unquantised=unquantised,

@@ -36,6 +36,7 @@ class Branches(Protocol):
     """The linear branches of a model that was trained with SLA."""
 
     file_name: str
+    block_size: tuple[int, int]
 
     def branch(self, block: int, device: torch.device) -> LinearBranch: ...
 
@@ -169,8 +170,10 @@ class SamplingRun:
             return request_for(call, self.settings, why, 0.0, (), None)
         # The ceiling must not be 1, which would make the call dense.
         ceiling = math.floor(step.sparsity * CEILINGS) / CEILINGS if self.gathers_units else None
-        branch = self.branches.branch(video.block, call.q.device) if self.branches else None
-        return request_for(call, self.settings, None, ceiling or step.sparsity, video.keep, branch)
+        if not self.branches:
+            return request_for(call, self.settings, None, ceiling or step.sparsity, video.keep, None)
+        branch = self.branches.branch(video.block, call.q.device)
+        return request_for(call, self.settings, None, step.sparsity, video.keep, branch, self.branches.block_size)
 
     def _why_dense(self, model_pass: ModelPass, place: Place | None) -> str | None:
         """Also notes whether the schedule wanted the call sparse, which `strict` must know."""

@@ -39,7 +39,7 @@ function sectionOf(kind, { heading, view, insteadOfPatch, offers }) {
     const instead = `With this patch off, the default mode, ${insteadOfPatch}, runs in its place, unless the model has another patch.`;
     section.append(part("summary", `${instead} For exact attention, turn it on in mode dense.`));
   } else if (kind in ALL_WELL && (!result || whyEarlier || !headlineOf({ result }))) {
-    section.append(part("note", ALL_WELL[kind]));
+    section.append(part("note", (!whyEarlier && result?.note) || ALL_WELL[kind]));
   } else if (!result) {
     section.append(part("summary", kind !== PATCH || !view.wasPassedOver ? NOT_RUN : view.wasSwept ? SWEPT : PASSED_OVER));
   } else {

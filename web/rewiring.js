@@ -1,4 +1,4 @@
-// The nodes and links that Attention Compare's Apply adds to a workflow.
+// The nodes and links that an Apply button adds to a workflow.
 import { COMPARE, PATCH, REPORT, linkTo } from "./places.js";
 
 const GAP = 60;
@@ -59,7 +59,7 @@ function linksFrom(graph, id, slot) {
 }
 
 // A link's end that is no node is an input or an output of the subgraph.
-function copyLink({ origin_id: id, origin_slot: from }, target, slot) {
+export function copyLink({ origin_id: id, origin_slot: from }, target, slot) {
   const source = target.graph.getNodeById(id);
   if (source) source.connect(from, target, slot);
   else target.graph.inputs[from].connect(target.inputs[slot], target);
@@ -72,7 +72,7 @@ function takeOver({ target_id: id, target_slot: slot }, source) {
 }
 
 // In the first free place to its right.
-function addBeside(neighbour, type, values) {
+export function addBeside(neighbour, type, values) {
   const node = LiteGraph.createNode(type);
   const others = [...neighbour.graph.nodes];
   neighbour.graph.add(node);

@@ -16,7 +16,7 @@ import { viewer } from "./views.js";
 const WIDGET_TYPE = "attention_patch_status";
 const PANEL_CLASS = "attention-patch-status";
 // The width of a new node, and the least height of its panel.
-const SIZES = { [PATCH]: [400, 230], [LOADER]: [400, 60], [RAYLIGHT]: [400, 60], [REPORT]: [400, 180], [COMPARE]: [620, 580], [SWEEP]: [640, 620] };
+const SIZES = { [PATCH]: [400, 230], [LOADER]: [400, 60], [RAYLIGHT]: [400, 60], [REPORT]: [400, 180], [COMPARE]: [620, 580], [SWEEP]: [640, 760] };
 // No event tells of every change to a workflow, because other packs make some of them.
 const REDRAW_MS = 400;
 const NEWS = ["status", "executed", "execution_start", "attention_patch.ran", "attention_patch.warnings", "attention_patch.sweep"];

@@ -1,10 +1,10 @@
 // Applies a sweep's row to every patch that it reached, and bypasses the sweep, as one step that undo takes back.
 import { COMPARE, PATCH, REPORT, SWEEP, isEnabled, linkTo, nameOf, placeOf } from "./places.js";
 import { set, undoable, widgetOf } from "./recommendation.js";
+import { addBeside, copyLink } from "./rewiring.js";
 import { machine } from "./server.js";
 
 const BYPASS = 4;
-const GAP = 60;
 // A bypassed patch would get the default mode.
 const EXACT = { mode: "dense", forecast: 0 };
 
@@ -35,10 +35,13 @@ export function offerFor(row, sweep, own, places) {
       patch.node.mode = settings ? LiteGraph.ALWAYS : BYPASS;
       for (const [name, value] of Object.entries(settings ?? {})) set(widgetOf(patch, name), value);
     }
-    if (!places.some(showsResult) && !own.node.outputs[0].links?.length) addPreview(own.node);
+    // Or the next run would have no output. A bypassed sweep hands its images on.
+    const needsPreview = !places.some(showsResult) && !own.node.outputs[0].links?.length;
+    if (needsPreview) own.node.connect(0, addBeside(own.node, "PreviewImage", []), 0);
     own.node.mode = BYPASS;
   };
-  return { label: "Apply", apply: undoable(apply) };
+  // By a double click's second half, another row may lie under the pointer.
+  return { label: "Apply", apply: (click) => click.detail < 2 && undoable(apply)() };
 }
 
 function feedOf({ place, name }) {
@@ -52,26 +55,12 @@ function patchBefore(input) {
 }
 
 function addPatch(input, mode) {
-  const { node } = input.place;
-  const { origin_id: id, origin_slot: from, target_slot: to } = feedOf(input);
-  const patch = LiteGraph.createNode(PATCH);
-  patch.pos = [node.pos[0], node.pos[1] - patch.size[1] - GAP];
-  node.graph.add(patch);
-  set(patch.widgets.find((widget) => widget.name === "mode"), mode);
-  const source = node.graph.getNodeById(id);
-  if (source) source.connect(from, patch, 0);
-  else node.graph.inputs[from].connect(patch.inputs[0], patch);
-  patch.connect(0, node, to);
+  const feed = feedOf(input);
+  const patch = addBeside(input.place.node, PATCH, [["mode", mode]]);
+  copyLink(feed, patch, 0);
+  patch.connect(0, input.place.node, feed.target_slot);
 }
 
 function showsResult(place) {
   return place.node.constructor.nodeData?.output_node && ![SWEEP, REPORT, COMPARE].includes(place.node.comfyClass) && isEnabled(place);
-}
-
-// Or the next run would have no output. A bypassed sweep hands its images on.
-function addPreview(sweep) {
-  const preview = LiteGraph.createNode("PreviewImage");
-  preview.pos = [sweep.pos[0] + sweep.size[0] + GAP, sweep.pos[1]];
-  sweep.graph.add(preview);
-  sweep.connect(0, preview, 0);
 }

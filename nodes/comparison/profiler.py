@@ -15,15 +15,14 @@ from torch import Tensor
 
 from ...kernels import dispatch
 from ...kernels.backends.eager import chunked
-from ...kernels.call.linear_branch import LinearBranch
 from ...kernels.call.spec import Inputs
 from ...kernels.call.validate import Options, validate, validate_trained
 from ...kernels.dispatch import Result
 from ...runtime.model_pass import UNLOCATED, ModelPass, Place, SelfAttention
 from ...runtime.report.saving import steps_seconds
 from ...runtime.report.stopwatch import Stopwatch
-from ...runtime.request import TRAINED_BLOCK_SIZE, Call
-from ...runtime.run import SamplingRun
+from ...runtime.request import Call
+from ...runtime.run import Branches, SamplingRun
 from ...runtime.schedule import EARLY_STEP
 from ...runtime.settings import Settings
 from ..hook.call import HOST_KERNEL, HookCall
@@ -121,7 +120,7 @@ class Profiler(Override):
         q, branches = call.q, self.run.branches
         rows = torch.linspace(0, q.shape[2] - 1, min(SAMPLED_ROWS, q.shape[2]), device=q.device).long()
         if branches and isinstance(place, SelfAttention):
-            exact = _trained_rows((q, call.k, call.v), rows, branches.branch(place.block, q.device), place)
+            exact = _trained_rows((q, call.k, call.v), rows, branches, place)
         else:
             exact = _exact_rows(call, rows)
         sigma, sigmas = float(call.options["sigmas"].max()), call.options["sample_sigmas"].tolist()
@@ -184,9 +183,10 @@ def _exact_rows(call: Call, rows: Tensor) -> Tensor:
     return torch.cat(parts, 1)
 
 
-def _trained_rows(qkv: QKV, rows: Tensor, branch: LinearBranch, where: SelfAttention) -> Tensor:
+def _trained_rows(qkv: QKV, rows: Tensor, branches: Branches, where: SelfAttention) -> Tensor:
     """For a model trained with SLA, exact means its own formula with nothing quantised."""
-    options = Options(sparsity=SPARSITY, block_size=TRAINED_BLOCK_SIZE, keep=where.keep, unquantised=qkv[0].dtype)
+    branch = branches.branch(where.block, qkv[0].device)
+    options = Options(sparsity=SPARSITY, block_size=branches.block_size, keep=where.keep, unquantised=qkv[0].dtype)
     parts = []
     for head in _each_head(qkv):
         result = dispatch.attempt(*validate_trained(*head, branch, options))

@@ -101,7 +101,7 @@ def merged(
     source = own or other
     if source is None:
         return None
-    branches = own or LinearBranches.zeros(source.file_name, blocks)
+    branches = own or LinearBranches.zeros(source.file_name, blocks, source.training)
     for kind in KINDS:
         added = other.tensor(block, kind) * other_share if other else 0
         branches = branches.replacing(block, kind, branches.tensor(block, kind) * own_share + added)

@@ -13,7 +13,7 @@ import comfy.ops
 import torch
 from torch import Tensor
 
-from .linear_branches import HEAD_DIM, LinearBranches
+from .linear_branches import HEAD_DIM, LinearBranches, Training
 
 INT8_BLOCK, PATCH = 128, (1, 2, 2)
 QUANTISATION = "_quantization_metadata"
@@ -63,7 +63,7 @@ def convert(
     # The metadata names its layers with the prefix or without.
     quantisation = json.loads(metadata.get(QUANTISATION, "{}"))
     formats = {name.removeprefix(prefix): layer for name, layer in quantisation.get("layers", {}).items()}
-    branches = _take_branches(weights, formats, file_name, prefix)
+    branches = _take_branches(weights, formats, file_name, prefix, Training.read(metadata))
     for key in [key for key in weights if key.endswith(".int8_weight")]:
         _widen_int8(weights, key.removesuffix("int8_weight"), prefix, dtype)
     weights = {_wan_name(key): x for key, x in weights.items()}
@@ -90,7 +90,7 @@ def _wan_name(key: str) -> str:
 
 
 def _take_branches(
-    weights: dict[str, Tensor], formats: dict[str, Any], file_name: str, prefix: str
+    weights: dict[str, Tensor], formats: dict[str, Any], file_name: str, prefix: str, training: Training
 ) -> LinearBranches | None:
     """Takes them out of `formats` too."""
     paths = set()
@@ -116,7 +116,7 @@ def _take_branches(
         _dequantise(weights, layer, formats.pop(layer, None))
         matrices.append(take(f"{layer}.weight", HEAD_DIM, HEAD_DIM))
         biases.append(take(f"{layer}.bias", HEAD_DIM))
-    return LinearBranches(file_name, torch.stack(matrices), torch.stack(biases))
+    return LinearBranches(file_name, torch.stack(matrices), torch.stack(biases), training)
 
 
 def _dequantise(weights: dict[str, Tensor], layer: str, layer_format: dict[str, Any] | None) -> None:

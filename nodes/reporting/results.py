@@ -11,7 +11,12 @@ from ...runtime.bounded import keep_latest
 from ...runtime.report.run_report import UNFINISHED
 from . import prompt_graph
 
-OUTPUT_KEYS = {"attention_report": "report", "attention_comparison": "comparison", "attention_sweep": "sweep"}
+OUTPUT_KEYS = {
+    "attention_report": "report",
+    "attention_comparison": "comparison",
+    "attention_sweep": "sweep",
+    "attention_loader": "note",
+}
 """In the history's outputs, and in a result."""
 SHOW_THEIR_ERRORS = tuple(f"AttentionPatch{kind}" for kind in ("", "Loader", "Report", "Compare", "Raylight"))
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...runtime.report.run_report import report
 from ...runtime.settings import Settings
+from .. import default_patches
 from ..hook import wrappers
 from ..hook.override import Override
-from . import metadata, samplings, status, training_warnings
+from . import metadata, prompt_graph, samplings, status, training_warnings
 
 DEFAULT_ID = "default"
 """Stands for all of the default mode's patches in the routes."""
+NOTABLE_SPARSITY = 0.02
 
 
 class ShownPatch(Override):
@@ -27,6 +30,28 @@ class ShownPatch(Override):
         status.announce(self.node_id, self.run)
 
     def publish(self) -> None:
+        self.run.warnings += self._lone_expert_warnings()
         sampling = samplings.add(self.patch_id, self.run)
         metadata.note(self.patch_id, sampling)
         status.publish(self.node_id, self.source, sampling)
+
+    def _lone_expert_warnings(self) -> list[str]:
+        run, slider = self.run, self.settings.sparsity
+        if not run.gathers_units or run.schedule.before == run.schedule.after == []:
+            return []
+        if _patches_every_sampler():
+            return []
+        reached = report(status.card(), self.settings, [run])["sparsity_reached"]
+        if reached is None or abs(reached - slider) < NOTABLE_SPARSITY:
+            return []
+        return [
+            f"This sampler reached a sparsity of {reached:.2f}, because {slider:g} is the mean over all of the steps,"
+            " and another sampler has no patch. Give that one a patch too, or set the slider by this figure."
+        ]
+
+
+def _patches_every_sampler() -> bool:
+    prompt = {key: node for key, node in prompt_graph.running_prompt().items() if "inputs" in node}
+    links = (node["inputs"][name] for node in prompt.values() for name in default_patches.sampled_models(node))
+    ways = (prompt_graph.upstream_in(prompt, link[0], "model").values() for link in links)
+    return all(any(node["class_type"] == default_patches.PATCH for node in way) for way in ways)

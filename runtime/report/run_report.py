@@ -44,7 +44,9 @@ def report(card: Card, settings: Settings | None, runs: Sequence[SamplingRun], *
         "baseline": ", ".join(sorted({name for run in runs for name in run.stats.baseline_names()})) or None,
         "forecast": forecast_report.facts_of([run.forecaster for run in runs if run.forecaster]),
         "sampling_seconds": round(sum(run.seconds for run in runs), 4),
-        "warnings": list(dict.fromkeys([*warnings, *(text for run in runs for text in run.warnings)])),
+        "warnings": list(
+            dict.fromkeys([*warnings, *(text for run in runs for text in run.warnings), *_missed_bound(runs)])
+        ),
         "not_finite": cause and {"cause": cause, "inputs_already_were": "inputs" in cause, "advice": CAUSES[cause]},
     }
     own_kernels = [row["kernel"] for row in kernels if is_own(row["kernel"])]
@@ -56,6 +58,14 @@ def report(card: Card, settings: Settings | None, runs: Sequence[SamplingRun], *
     else:
         first_line = summary(facts, own_kernels, is_trained=any(run.branches for run in runs))
     return facts | {"summary": first_line, "lines": _lines(facts, runs)}
+
+
+def _missed_bound(runs: Sequence[SamplingRun]) -> list[str]:
+    """A head that passes max_error has already been given every key."""
+    errors = ((work.worst_error(), run.settings.max_error) for run in runs for work in run.stats.sparse_work.values())
+    worst, bound = max(((worst, bound) for worst, bound in errors if 0 < bound < worst), default=(0, 0))
+    text = f"max_error {bound:g} was missed: with nothing skipped, 8 bits alone gave a head an error of {worst:.3f}."
+    return [f"{text} Raise it, or choose mode dense."] if worst else []
 
 
 def _speed_up(runs: Sequence[SamplingRun]) -> dict[str, float | None]:
@@ -104,6 +114,8 @@ def _lines(facts: dict[str, Any], runs: Sequence[SamplingRun]) -> list[str]:
     if facts["unpatched_seconds"] is not None:
         own = f"{runs[0].host}'s own attention" + (f" ({facts['baseline']})" if facts["baseline"] else "")
         lines.append(f"{own} would have taken {duration(facts['unpatched_seconds'])}.")
+    sizes = dict.fromkeys(run.branches.block_size for run in runs if run.branches and run.settings.mode == "sla")
+    lines += [f"The linear branch ran on blocks of {queries}x{keys}." for queries, keys in sizes]
     if (error := facts["measured_error"]) is not None:
         lines.append(f"An error of {error:.3f} is {error_verdict(error)}.")
     if facts["forecast"] and UNFINISHED not in facts["warnings"]:

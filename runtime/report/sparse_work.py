@@ -16,6 +16,7 @@ class SparseWork:
     def __init__(self) -> None:
         self._exact_shares: list[float] = []
         self._errors: list[float] = []
+        self._worst_error = 0.0
         self.unread: list[Measurement | float] = []
         """Each call's measurement, or its exact share if it has none."""
 
@@ -32,7 +33,9 @@ class SparseWork:
             if device.type == "cuda":
                 # The calls may have run on another stream than the reader's.
                 torch.cuda.synchronize(device)
-            means = torch.stack([measurement.heads for measurement in group]).cpu().mean((1, 2)).tolist()
+            heads = torch.stack([measurement.heads for measurement in group]).cpu()
+            self._worst_error = max(self._worst_error, float(heads[..., 0].nan_to_num(posinf=0).max()))
+            means = heads.mean((1, 2)).tolist()
             for measurement, (error, share) in zip(group, means, strict=True):
                 self._exact_shares.append(measurement.layout.exact_share(share))
                 self._errors.append(error)
@@ -46,6 +49,11 @@ class SparseWork:
         """Of each call that measured one. Waits for the device."""
         self._read()
         return self._errors
+
+    def worst_error(self) -> float:
+        """Of any head. Waits for the device."""
+        self._read()
+        return self._worst_error
 
 
 def finite_mean(values: Iterable[float]) -> float | None:

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from host import BACKEND, PROJ_L, insert, serve, status, store, weights_with_branches, with_lora, witness
+from safetensors.torch import save_file
 from support import MAX_ERROR
 
 from attention_patch.cli.run.workflow import RunError
@@ -114,13 +115,13 @@ def expected(comfyui):
     return wan.sample(comfyui, trained()).latent
 
 
-def assert_runs_as_trained(calls, topk=0.1, bound=MAX_ERROR):
+def assert_runs_as_trained(calls, topk=0.1, bound=MAX_ERROR, training=((128, 64), "softmax")):
     weights = trained_weights()
     assert len(calls) == 2 * SIZE.layers * VIDEO.steps
     for number, (q, k, v, out, _) in enumerate(calls):
         branch = [weights[PROJ_L.format(number // 2 % SIZE.layers, name)] for name in ("weight", "bias")]
         exact = (
-            fp64.attention(q, k, v) if number % 2 else fp64.sparse_linear_attention(q, k, v, *branch, topk, (128, 64))
+            fp64.attention(q, k, v) if number % 2 else fp64.sparse_linear_attention(q, k, v, *branch, topk, *training)
         )
         assert fp64.error(out, exact) <= bound
 
@@ -133,6 +134,26 @@ def test_every_step_runs_the_trained_formula(comfyui, video, weight_dtype):
     assert status(comfyui, "nodes")[0]["kernel"] == f"sla on {BACKEND}"
     assert [text for text in status(comfyui, "warnings") if "runs in front" not in text] == []
     assert status(comfyui, "warnings", wan.LOADER) == []
+
+
+def test_a_model_runs_on_the_blocks_that_it_was_trained_with_also_after_saving(comfyui):
+    models = comfyui.base / "models" / "diffusion_models"
+    metadata = {"sla_block_size": "64x64", "sla_feature_map": "elu"}
+    save_file(trained_weights(), models / "own.safetensors", metadata)
+    nodes = trained("own.safetensors", strict=True)
+    assert_runs_as_trained(witness(comfyui, nodes), training=((64, 64), "elu"))
+    assert "The linear branch ran on blocks of 64x64." in status(comfyui, "reports")["report"]["lines"]
+
+    nodes[wan.LOADER]["inputs"]["block_size"] = "64x128"
+    saver = {"class_type": "ModelSave", "inputs": {"model": [wan.LOADER, 0], "filename_prefix": "own"}}
+    assert "64x128" in comfyui.run({wan.LOADER: nodes[wan.LOADER], "save": saver})[wan.LOADER]["attention_loader"][0]
+    (saved,) = (comfyui.base / "output").glob("own_*")
+    saved.rename(models / saved.name)
+    assert_runs_as_trained(witness(comfyui, trained(saved.name, strict=True)), training=((64, 128), "elu"))
+
+    save_file(trained_weights(), models / "odd.safetensors", {"sla_block_size": "32x32"})
+    with pytest.raises(RunError, match=r"odd\.safetensors: its sla_block_size must be one of 128x64"):
+        comfyui.run(trained("odd.safetensors"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the bound is for fp32 on the CPU")

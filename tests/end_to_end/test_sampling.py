@@ -101,6 +101,8 @@ def test_max_error_buys_exact_work_and_the_report_shows_it(comfyui):
     bounded = report(free["measured_error"] / 2)
     assert bounded["measured_error"] <= 1.25 * free["measured_error"] / 2
     assert bounded["sparsity_reached"] < free["sparsity_reached"] == 0.8 and bounded["warnings"] == []
+    (warning,) = report(0.001)["warnings"]
+    assert warning.startswith("max_error 0.001 was missed")
 
 
 @pytest.mark.parametrize(
@@ -147,6 +149,12 @@ def test_split_samplers_skip_as_one_does_on_an_uneven_schedule(comfyui):
     }
     comfyui.run(nodes)
     assert status(comfyui, "reports")["report"]["sparsity_reached"] == pytest.approx(whole, abs=1e-3)
+    assert status(comfyui, "warnings") == []
+
+    nodes["first"]["inputs"]["model"] = [wan.LOADER, 0]
+    comfyui.run(nodes)
+    reached = status(comfyui, "reports")["report"]["sparsity_reached"]
+    assert reached > 0.75 and f"a sparsity of {reached:.2f}, because 0.7 is" in status(comfyui, "warnings")[0]
 
 
 def test_a_causal_wan_is_sparse_over_its_cached_frames(comfyui):

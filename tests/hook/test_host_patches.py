@@ -37,8 +37,8 @@ def test_a_missing_name_costs_its_own_feature_and_one_line(comfy, caplog):
         host_patches.watch_loras(plus_one)
         host_patches.follow_branches(*[plus_one] * 5)
     assert (ModelPatcher().add_patches(), ModelPatcher().state_dict_for_saving()) == (1, 11)
-    names = ("load_lora", "get_key_patches", "LoraSave")
-    assert len(caplog.messages) == 3 and all(name in text for name, text in zip(names, caplog.messages, strict=True))
+    names = ("load_lora", "get_key_patches", "save_checkpoint", "LoraSave")
+    assert all(name in text for name, text in zip(names, caplog.messages, strict=True))
 
 
 def test_a_model_without_a_memory_estimate_is_still_loaded(comfy, caplog):

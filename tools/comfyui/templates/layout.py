@@ -39,7 +39,7 @@ SIZES = {
     "MarkdownNote": Size(WIDE, 440),
     # With room for their panels and previews.
     "AttentionPatch": Size(400, 590),
-    "AttentionPatchLoader": Size(WIDE, 170),
+    "AttentionPatchLoader": Size(WIDE, 195),
     "AttentionPatchReport": Size(WIDE, 250),
     "AttentionPatchCompare": Size(620, 900),
     "AttentionPatchSweep": Size(640, 940),

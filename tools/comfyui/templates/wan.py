@@ -66,7 +66,7 @@ def compare() -> Template:
         "Compare the modes",
         "Set the size and length that you really use, and press **Run**. No video is saved.\n\n"
         "**Attention Compare** measures the speed and the error of every mode on your card. It recommends the fastest"
-        " setting whose error is within `max_error`.\n\n"
+        " setting whose error is within `max_error`. Press its button to run with that setting.\n\n"
         "For another model, put Attention Compare in the place of that workflow's KSampler.",
         [
             [Group("Models", model, shift, clip)],
