@@ -5,12 +5,13 @@ The errors here leave out the file's name, which the loader adds.
 
 from __future__ import annotations
 
+import itertools
 import json
 import pickle
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import comfy.utils
 import torch
@@ -24,6 +25,11 @@ TORCH_MAGIC = (b"PK\x03\x04", b"\x80")
 """Of torch's zip format, and of its older bare pickle."""
 WEIGHTS_ENTRIES = ("state_dict", "model_state_dict", "model", "module", "net", "generator")
 """Where training scripts put the weights, in order of preference."""
+PROBE_BYTES = 4096
+ZERO_MATRICES = 3
+"""A model may have a layer of zeros, but not this many side by side."""
+ROW_SLACK = 16
+"""The last bytes of a row may be zeros by chance."""
 AGAIN = "Download it again."
 OTHER_CONTENTS = (
     (rb"\Z", f"it is empty, as a download that was truncated at its start is. {AGAIN}"),
@@ -50,6 +56,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str] | None]:
         if start.startswith(TORCH_MAGIC[0]):
             raise ValueError("it is a zip archive, as torch's own files are. If it is one of those, rename it to .pth.")
         _check_size(path)
+        _check_zeros(path)
         return comfy.utils.load_torch_file(str(path), return_metadata=True)
     if start[LENGTH_BYTES:].startswith(b'{"'):
         raise ValueError("it is a safetensors file. Rename it to .safetensors.")
@@ -92,6 +99,46 @@ def _check_size(path: Path) -> None:
             f"it has {data_bytes - last_end:,} trailing bytes after its last weight, as a download that was resumed"
             f" wrongly does. {AGAIN}"
         )
+
+
+def _check_zeros(path: Path) -> None:
+    """A download may reserve the whole file and fill only a part. Reading all of it would double the time to load."""
+    entries, data_bytes = _read_header(path)
+    offset = path.stat().st_size - data_bytes
+    matrices = sorted(
+        (offset + entry["data_offsets"][0], offset + entry["data_offsets"][1], entry["shape"][0], key)
+        for key, entry in entries.items()
+        # A linear branch starts its training as zeros.
+        if key.endswith("weight") and len(entry["shape"]) > 1 and all(entry["shape"]) and "proj_l" not in key
+    )
+    with path.open("rb") as file:
+
+        def ends_in_zeros(matrix: tuple[int, int, int, str]) -> bool:
+            start = max(matrix[0], matrix[1] - PROBE_BYTES)
+            return _start_of_zeros(file, start, matrix[1]) == start
+
+        runs = (list(run) for is_zero, run in itertools.groupby(matrices, ends_in_zeros) if is_zero)
+        broken = [run[0][3] for run in runs if len(run) >= ZERO_MATRICES]
+        tail = 0 if broken else _start_of_zeros(file, offset, offset + data_bytes)
+    for start, stop, rows, key in matrices:
+        row = max((stop - start) // rows, 1)
+        # Padding is whole rows, or the end of each.
+        if start < tail < stop - row and (stop - tail) % row > ROW_SLACK:
+            broken.append(key)
+    if broken:
+        raise ValueError(
+            f"it holds zeros in place of weights, from {broken[0]} on, as an unfinished download does. {AGAIN}"
+        )
+
+
+def _start_of_zeros(file: BinaryIO, start: int, stop: int) -> int:
+    """Of those that end at `stop`."""
+    while stop > start:
+        at = file.seek(max(start, stop - PROBE_BYTES))
+        if kept := file.read(stop - at).rstrip(b"\0"):
+            return at + len(kept)
+        stop = at
+    return start
 
 
 def _end_of(key: str, entry: Any) -> int:

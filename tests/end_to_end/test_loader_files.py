@@ -175,6 +175,20 @@ def with_header(change):
     return len(header).to_bytes(8, "little") + header + content[8 + length :]
 
 
+def zeroed(start, stop):
+    content = save(PLAIN)
+    start, stop = int(start * len(content)), int(stop * len(content))
+    return content[:start] + bytes(stop - start) + content[stop:]
+
+
+def test_zero_biases_branches_layers_and_rows_still_load(comfyui):
+    is_zero = re.compile(r"bias|proj_l|self_attn\.o\.|head\.head").search
+    weights = {key: torch.zeros_like(x) if is_zero(key) else x.clone() for key, x in TRAINED.items()}
+    weights["time_projection.1.weight"][-100:] = 0
+    loaded = weights_of(comfyui, ours(stored(comfyui, weights)))
+    torch.testing.assert_close(loaded, weights, check_dtype=False, rtol=0.004, atol=1e-6)
+
+
 NOT_WEIGHTS = {
     "empty": (b"", "it is empty"),
     "zeros": (bytes(4096), "starts with zeros"),
@@ -188,6 +202,9 @@ BROKEN = {
     "trailing bytes": (".safetensors", lambda: save(PLAIN) + b"extra", "5 trailing bytes"),
     "cut in the header": (".safetensors", lambda: save(PLAIN)[:100], "truncated.* within its header"),
     "cut in a weight": (".safetensors", lambda: save(PLAIN)[:-9], r"truncated.* within [\w.]+\.weight"),
+    "half zeros": (".safetensors", lambda: zeroed(0.5, 1), "zeros in place of weights"),
+    "a hole": (".safetensors", lambda: zeroed(0.3, 0.6), "zeros in place of weights"),
+    "zeros at the end": (".safetensors", lambda: zeroed(0.99, 1), "zeros in place of weights, from time_projection"),
     "a garbled header": (".safetensors", lambda: save(PLAIN).replace(b"{", b"\xff", 2), "header is damaged"),
     "a garbled entry": (".safetensors", lambda: with_header(lambda x: x | {Q: 3}), f"entry for {Q} is damaged"),
     "a wrong shape": (".safetensors", lambda: with_header(lambda x: x | {Q: x[Q] | {"shape": [3]}}), "shape"),
