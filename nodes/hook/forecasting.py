@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from typing import Any
 
 from comfy.model_sampling import CONST
@@ -23,6 +24,8 @@ from .override import Override
 READS_UNCONDITIONAL = "this sampler needs the negative prompt's own result at every step"
 MAGNIFIES = "this sampler builds on four earlier steps, and would magnify a forecast's miss"
 MAGNIFYING_SAMPLERS = ("sample_lms", "sample_ipndm_v")
+STEP_CACHE = re.compile(r"(?i)(?!.*(kv|qwen_image21|animate_?2)).*cache")
+"""Those three keep the keys and values of references, and skip no step."""
 POST_CFG = "sampler_post_cfg_function"
 
 
@@ -114,5 +117,4 @@ def _other_cache(model_options: dict[str, Any]) -> str | None:
     names = [*options, *(key for by_key in options.get("wrappers", {}).values() for key in by_key)]
     if wrapper := model_options.get("model_function_wrapper"):
         names.append(pack_of(wrapper))
-    # A cache of keys and values changes no result.
-    return next((name for name in map(str, names) if "cache" in name.lower() and "kv" not in name.lower()), None)
+    return next((name for name in map(str, names) if STEP_CACHE.match(name)), None)
