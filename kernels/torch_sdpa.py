@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from . import dispatch
 from .api import attention
@@ -59,7 +59,15 @@ def scaled_dot_product_attention(
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     is_compiling = torch.compiler.is_compiling()
-    if modes := [mode for mode in _get_current_function_mode_stack() if isinstance(mode, SdpaMode)]:
+    modes = _get_current_function_mode_stack()
+    if modes and not isinstance(modes[-1], SdpaMode):
+        # Whoever intercepts torch's function, as diffusers' layer skipping does, knows it by the name that ours took.
+        mode = _pop_mode()
+        try:
+            return mode.__torch_function__(scaled_dot_product_attention, (), arguments, keywords)
+        finally:
+            _push_mode(mode)
+    if modes:
         # Once torch.nn.functional names another function, the compiler no longer shows the builtin to a mode.
         if is_compiling:
             return modes[-1].__torch_function__(torch_sdpa, (), arguments, keywords)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -17,6 +18,8 @@ Arguments = dict[str, Any]
 TRAINING_TIMESTEPS = 1000
 BLOCK_LISTS = ("blocks", "transformer_blocks", "single_transformer_blocks", "layers")
 Z_IMAGE_TOKEN_MULTIPLE = 32
+QWEN_TOKENS_PER_SLOT = 4
+WAN_PIXELS_PER_TOKEN, WAN_FRAMES_PER_LATENT = 256, 4
 
 
 @dataclass(frozen=True)
@@ -26,17 +29,21 @@ class Layout:
     video: int
     before: int = 0
     after: int | None = 0
+    among: Ranges = ()
+    """The text and audio that lie within the video's span, and count towards it."""
+    queries: int | None = None
+    """Where a call's queries are not the whole sequence, but this many of the video's tokens."""
 
     @property
     def has_text(self) -> bool:
-        return self.before != 0 or self.after != 0
+        return self.before != 0 or self.after != 0 or bool(self.among)
 
     def keep(self, tokens: int, references: Ranges) -> Ranges | None:
         """The tokens that are never skipped, or None if a sequence of this length does not fit."""
         end = self.before + self.video
         if tokens < end or self.after not in (None, tokens - end):
             return None
-        kept = [(self.before + start, self.before + stop) for start, stop in references]
+        kept = [(self.before + start, self.before + stop) for start, stop in (*self.among, *references)]
         return merged([(0, self.before), *kept, (end, tokens)], tokens)
 
 
@@ -85,10 +92,45 @@ def _z_image(config: Any, given: Arguments) -> Layout | None:
     return Layout(ceil_div(smallest, Z_IMAGE_TOKEN_MULTIPLE) * Z_IMAGE_TOKEN_MULTIPLE, after=None)
 
 
+def _wan_animate_2(config: Any, given: Arguments) -> Layout:
+    """Each frame is a call of its own, with its pose after the video. An earlier pass has only the poses."""
+    if given["kv_cache_mode"] != "cached":
+        return Layout(0, queries=0)
+    frame = math.prod(given["origin_area"]) // WAN_PIXELS_PER_TOKEN
+    return Layout((given["origin_len"] // WAN_FRAMES_PER_LATENT + 2) * frame, after=None, queries=frame)
+
+
+def _pan2(config: Any, given: Arguments) -> Layout:
+    return Layout(_wan(config, given).video, after=_length(given, "encoder_hidden_states"))
+
+
+def _flux_3(config: Any, given: Arguments) -> Layout:
+    images = _length(given, "hidden_states", "image_cond_hidden_states")
+    return Layout(images, before=_length(given, "encoder_hidden_states"))
+
+
+def _h3_rows(given: Arguments) -> Tensor:
+    """Of the pictures in the sequence: the references, and then the video."""
+    return given["video_indices"] if "video_indices" in given else given["image_indices"]
+
+
+def _h3(config: Any, given: Arguments) -> Layout:
+    is_other = torch.ones_like(given["token_tags"], dtype=torch.bool).index_fill(0, _h3_rows(given), False)
+    return Layout(len(is_other), among=_runs(is_other))
+
+
+def _qwen_image_21(config: Any, given: Arguments) -> Layout:
+    """The references lie among the words, and the picture follows them all."""
+    slots = given["img_mask"][0]
+    is_text = ~slots.repeat_interleave(torch.where(slots, QWEN_TOKENS_PER_SLOT, 1))
+    return Layout(len(is_text), among=_runs(is_text), queries=math.prod(given["img_shapes"][0][-1]))
+
+
 def _runs(is_reference: Tensor) -> Ranges:
     """Of the tokens along the last axis that are references in any sample."""
-    flags = is_reference.reshape(-1, is_reference.shape[-1]).any(0).tolist()
-    return merged([(at, at + 1) for at, flag in enumerate(flags) if flag], len(flags))
+    flags = is_reference.reshape(-1, is_reference.shape[-1]).any(0)
+    bounds = torch.nn.functional.pad(flags, (1, 1)).diff().nonzero()[:, 0].tolist()
+    return tuple(zip(bounds[::2], bounds[1::2], strict=True))
 
 
 def _less_noisy_tokens(config: Any, given: Arguments) -> Ranges:
@@ -114,6 +156,24 @@ def _later_images(config: Any, given: Arguments) -> Ranges:
     return ((math.prod(first), _length(given, "hidden_states")),)
 
 
+def _after_the_image(config: Any, given: Arguments) -> Ranges:
+    return ((_length(given, "hidden_states"), _flux_3(config, given).video),)
+
+
+def _before_the_image(config: Any, given: Arguments) -> Ranges:
+    layout = _qwen_image_21(config, given)
+    return ((0, layout.video - (layout.queries or 0)),)
+
+
+def _h3_references(config: Any, given: Arguments) -> Ranges:
+    levels = given["timestep_indices"]
+    return _runs(levels != levels[_h3_rows(given)[-1]])
+
+
+def _h3_timestep(given: Arguments) -> Tensor:
+    return (1 - given["timestep"][given["timestep_indices"][_h3_rows(given)[-1]]].float()) * TRAINING_TIMESTEPS
+
+
 def _timestep(given: Arguments) -> Tensor:
     return given["timestep"]
 
@@ -134,14 +194,17 @@ class Family:
     references: Callable[[Any, Arguments], Ranges] = lambda config, given: ()
     """Counted from the video's first token."""
     timestep: Callable[[Arguments], Tensor] = _timestep
-    """On the scheduler's scale."""
+    """From 1,000 for pure noise down to 0."""
     masks_padded_queries: bool = False
     """Whether its mask is a key mask that also blanks the padding's own rows, which nothing reads."""
+    side_blocks: str = ""
+    """The name of blocks that prepare the pictures before the numbered ones."""
 
 
 FAMILIES = {
     "WanTransformer3DModel": Family(_wan, "attn1", _less_noisy_tokens),
     "WanVACETransformer3DModel": Family(_wan, "attn1"),
+    "WanAnimate2Transformer3DModel": Family(_wan_animate_2, "self_attn"),
     "HunyuanVideoTransformer3DModel": Family(_hunyuan, "attn", _replaced_first_frame),
     "HunyuanVideo15Transformer3DModel": Family(_hunyuan, "attn", masks_padded_queries=True),
     "LTXVideoTransformer3DModel": Family(_ltx, "attn1", _less_noisy_tokens),
@@ -152,6 +215,12 @@ FAMILIES = {
     "Flux2Transformer2DModel": Family(_text_first, "attn", _other_images, _scaled_timestep),
     "QwenImageTransformer2DModel": Family(_text_first, "attn", _later_images, _scaled_timestep),
     "ZImageTransformer2DModel": Family(_z_image, "attention", timestep=_reversed_timestep),
+    "MiniMaxH3Transformer3DModel": Family(_h3, "attn", _h3_references, _h3_timestep),
+    "MiniMaxH3ImageTransformer2DModel": Family(_h3, "attn", _h3_references, _h3_timestep),
+    "QwenImage21Transformer2DModel": Family(_qwen_image_21, "attn", _before_the_image, _scaled_timestep),
+    "Flux3Transformer2DModel": Family(_flux_3, "attn", _after_the_image, _scaled_timestep, side_blocks="mode_blocks"),
+    "Krea2Transformer2DModel": Family(_text_first, "attn", timestep=_scaled_timestep),
+    "PAN2Transformer3DModel": Family(_pan2, "attn"),
 }
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from ..kernels.call.spec import new_output
 from ..kernels.custom_ops import NAMESPACE
@@ -82,11 +83,32 @@ class _Link:
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.site is None:
             return self.inner(*args, **kwargs)
-        with _Redirect(self.site):
+        if not (others := _take_other_modes()):
+            with _Redirect(self.site):
+                return self.inner(*args, **kwargs)
+        # Ours goes under them, because it ends each call that it takes. diffusers' layer skipping is one.
+        for mode in (_Redirect(self.site), *others):
+            _push_mode(mode)
+        try:
             return self.inner(*args, **kwargs)
+        finally:
+            for _ in range(len(others) + 1):
+                _pop_mode()
+            for mode in others:
+                _push_mode(mode)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Link, (None, self.inner)
+
+
+def _take_other_modes() -> list[Any]:
+    """Those above any of ours, from the lowest up."""
+    others: list[Any] = []
+    for mode in reversed(_get_current_function_mode_stack()):
+        if isinstance(mode, SdpaMode):
+            break
+        others.insert(0, _pop_mode())
+    return others
 
 
 class _Redirect(SdpaMode):

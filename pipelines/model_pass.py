@@ -11,11 +11,12 @@ from torch import Tensor
 from ..kernels.call.tokens import Ranges
 from ..kernels.planner.plan import Refusal
 from ..kernels.torch_sdpa import Folded
-from ..runtime.model_pass import CROSS_ATTENTION, UNLOCATED, ModelPass, Place, SelfAttention
+from ..runtime.model_pass import CROSS_ATTENTION, NOT_MAIN, UNLOCATED, ModelPass, Place, SelfAttention
 from ..runtime.report.stopwatch import Stopwatch
 from ..runtime.request import Call
 from .families import Layout, is_from_diffusers
 from .generation import Generation
+from .wan_animate import FrameByFrame
 
 OWN_ORDER = "a custom attention processor, or context parallelism, may move the text, which must not be skipped"
 
@@ -31,6 +32,7 @@ class VideoAttention(NamedTuple):
     def is_stock(self) -> bool:
         """Whether its tokens lie as diffusers lays them out on one card. On several, the text is cut up among them."""
         processor = self.module.processor
+        processor = processor.stock if isinstance(processor, FrameByFrame) else processor
         is_split = getattr(getattr(processor, "_parallel_config", None), "context_parallel_config", None) is not None
         return is_from_diffusers(type(processor).__call__) and not is_split
 
@@ -89,7 +91,11 @@ class PipelinePass(ModelPass):
         if self.layout and self.layout.has_text and not caller.is_stock:
             return OWN_ORDER
         tokens = call.k.shape[2]
-        if call.q.shape[2] != tokens:
+        if self.layout and self.layout.queries is not None:
+            # The words and the references have calls of their own.
+            if call.q.shape[2] != self.layout.queries or tokens < self.layout.video:
+                return NOT_MAIN
+        elif call.q.shape[2] != tokens:
             return CROSS_ATTENTION
         keep = self.layout.keep(tokens, self.references) if self.layout else None
         if keep is None:

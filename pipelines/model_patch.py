@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from ..kernels.errors import KernelError
 from ..kernels.planner.plan import Refusal
 from ..kernels.torch_sdpa import Folded
-from ..runtime.model_pass import CROSS_ATTENTION, NOT_VIDEO, UNLOCATED, current
+from ..runtime.model_pass import CROSS_ATTENTION, NOT_MAIN, NOT_VIDEO, UNLOCATED, current
 from ..runtime.report import verdict
 from ..runtime.report.stopwatch import Stopwatch, can_time
 from .families import Family, family_of, numbered_blocks, uncompiled
@@ -26,6 +26,7 @@ from .generation import Generation
 from .interception import Site
 from .model_pass import Caller, PipelinePass, VideoAttention
 from .timesteps import as_sigmas
+from .wan_animate import FrameByFrame
 
 if TYPE_CHECKING:
     from .patch import Patch
@@ -65,6 +66,7 @@ class ModelPatch:
         self._sites = [
             Site(module, functools.partial(self._attend, caller)) for module, caller in self._attention_modules()
         ]
+        self._processors = FrameByFrame.for_each(model) if self._family and patch.settings.mode != "dense" else []
         self._hooks = [
             model.register_forward_pre_hook(_Hook(self._begin), with_kwargs=True),
             model.register_forward_hook(_Hook(self._end), always_call=True),
@@ -75,7 +77,9 @@ class ModelPatch:
             site.remove()
         for hook in self._hooks:
             hook.remove()
-        self._sites, self._hooks = [], []
+        for processor in self._processors:
+            processor.end()
+        self._sites, self._hooks, self._processors = [], [], []
 
     def _attention_modules(self) -> Iterator[tuple[Module, Caller]]:
         if not self._family:
@@ -83,7 +87,10 @@ class ModelPatch:
             modules = [module for module in self.model.modules() if hasattr(module, "set_processor")]
             yield from ((module, UNLOCATED) for module in modules or [self.model])
             return
-        # What lies outside the blocks, such as a text refiner, is small and stays exact.
+        if self._family.side_blocks:
+            side = getattr(self.model, self._family.side_blocks).modules()
+            yield from ((module, NOT_MAIN) for module in side if hasattr(module, "processor"))
+        # What else lies outside the blocks, such as a text refiner, is small and stays exact.
         for number, block in numbered_blocks(self.model):
             for name, module in uncompiled(block).named_children():
                 if name == self._family.attention:
@@ -94,6 +101,8 @@ class ModelPatch:
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for site in self._sites:
             site.repair()
+        for processor in self._processors:
+            processor.begin()
         device = next((x.device for x in _tensors((args, kwargs))), torch.device("cpu"))
         model_pass = PipelinePass(self.patch.generation_on(device), self._blocks, id(self))
         if self._family and (self.patch.settings.mode == "sla" or self.patch.settings.forecast):
@@ -124,7 +133,7 @@ class ModelPatch:
         model_pass.step = model_pass.run.step(sigma, sigmas)
         # Without a schedule, the next pass may be of another video.
         if sigmas:
-            latent = next(x for x in given.values() if isinstance(x, torch.Tensor))
+            latent = _tensors(given[self._parameters[0].name])[0]
             model_pass.orders = model_pass.run.orders.begin_pass(model_pass.step, device, latent, window=id(self))
         if self.patch.settings.references == "exact":
             model_pass.references = family.references(self.model.config, given)
@@ -145,6 +154,8 @@ class ModelPatch:
         return bool(sigmas) and sigmas.index(sigma) == self.patch.scheduler().step_index
 
     def _end(self, args: tuple[Any, ...], output: Any) -> None:
+        for processor in self._processors:
+            processor.end()
         if not (model_pass := self._own_pass()):
             return
         current.model_pass = model_pass.outer

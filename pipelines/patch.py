@@ -13,6 +13,7 @@ from ..runtime.settings import Settings
 from .families import TRAINING_TIMESTEPS, family_of, uncompiled
 from .generation import Generation
 from .model_patch import ModelPatch
+from .trained import check_branch
 
 DENOISERS = ("transformer", "unet")
 """In the names of a pipeline's components. Its text encoders and its VAE stay exact."""
@@ -62,6 +63,9 @@ def apply(
     if scheduler is not None and not hasattr(scheduler, "set_timesteps"):
         raise TypeError(f"scheduler must be one of diffusers' schedulers, not {type(scheduler).__name__}")
     models = _denoisers(pipeline_or_module)
+    if settings.mode != "dense" and settings.skipped == "auto":
+        for model in models:
+            check_branch(model)
 
     # Read at each pass, because users swap a pipeline's scheduler.
     owner = weakref.ref(pipeline_or_module)

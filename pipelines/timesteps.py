@@ -22,6 +22,9 @@ def as_sigmas(timestep: float, scheduler: Any) -> tuple[float, list[float]]:
     """
     listed = getattr(scheduler, "timesteps", None)
     timesteps = [] if listed is None else listed.tolist()
+    if "MiniMaxH3" in type(scheduler).__name__:
+        # It counts from 0 for pure noise up to 1.
+        timesteps = [(1 - share) * TRAINING_TIMESTEPS for share in timesteps]
     index = _index_of(timestep, timesteps, scheduler)
     if index is None:
         return min(max(timestep, 1) / TRAINING_TIMESTEPS, 1), []

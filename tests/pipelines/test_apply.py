@@ -11,7 +11,7 @@ import weakref
 import pytest
 import torch
 from patched import BACKEND, DEVICE, calls_by_reason, placed, run
-from tiny_diffusers import VIDEO, diffusers, flux, generate, wan, wan_pipeline
+from tiny_diffusers import VIDEO, diffusers, flux, generate, qwen_image, wan, wan_pipeline
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 
@@ -185,6 +185,40 @@ def test_our_function_in_torchs_place_still_reaches_the_patch(calls, monkeypatch
     run(model, inputs)
     torch.compiler.reset()
     assert [call.is_sparse for call in calls] == [True, False] * 2
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "in torch's place", "both"])
+def test_layer_skipping_still_sees_the_call(how, calls, monkeypatch):
+    model, inputs = placed(*qwen_image())
+    whole = run(model, inputs)
+    if how in ("in torch's place", "both"):
+        monkeypatch.setattr(functional, "scaled_dot_product_attention", attention_patch.scaled_dot_product_attention)
+    unpatched = copy.deepcopy(model)
+    if how != "in torch's place":
+        apply(model, "int8")
+    config = diffusers.LayerSkipConfig(
+        [0], "transformer_blocks", skip_attention=False, skip_attention_scores=True, skip_ff=False
+    )
+    for each in (model, unpatched):
+        diffusers.apply_layer_skip(each, config)
+    if how == "compiled":
+        model.compile(backend="eager", fullgraph=True)
+    out, count = run(model, inputs), len(calls)
+    torch.compiler.reset()
+    monkeypatch.undo()
+    skipping = run(unpatched, inputs)
+    assert count == 1 and fp64.error(out, skipping) < fp64.error(whole, skipping) / 10
+
+
+def test_a_branch_that_diffusers_leaves_out_is_refused(tmp_path):
+    model, _ = wan(layers=1)
+    model.blocks[0].attn1.proj_l = torch.nn.Linear(32, 32)
+    model.save_pretrained(tmp_path / "transformer")
+    for each in (model, type(model).from_pretrained(tmp_path, subfolder="transformer")):
+        for mode in ("auto", "sla"):
+            with pytest.raises(ValueError, match=r"trained with a linear branch.*SparseLinearAttention"):
+                apply(each, mode)
+        assert apply(each, "sla", skipped="summarize").settings.mode == "sla"
 
 
 def test_gradients_are_exact():

@@ -1,9 +1,11 @@
 """apply() on each of diffusers' models that sla knows. The tests find the text and the masks by themselves."""
 
+import sys
+
 import pytest
 import torch
 from patched import BACKEND, calls_by_reason, placed, run
-from tiny_diffusers import FRAME, MODELS, PROMPT, TEXT, VIDEO, diffusers
+from tiny_diffusers import FRAME, MODELS, PROMPT, TEXT, VIDEO, diffusers, wan_animate_2
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -13,8 +15,8 @@ from attention_patch.pipelines.families import FAMILIES
 from attention_patch.pipelines.model_pass import OWN_ORDER
 
 FIRST, LAST = range(FRAME), range(VIDEO - FRAME, VIDEO)
-REFERENCES = dict.fromkeys(["Wan", "HunyuanVideo", "LTX", "LTX-2"], FIRST)
-REFERENCES |= dict.fromkeys(["Flux", "Flux 2", "Qwen-Image"], LAST)
+REFERENCES = dict.fromkeys(["Wan", "HunyuanVideo", "LTX", "LTX-2", "H3", "H3 Image", "Qwen-Image 2.1"], FIRST)
+REFERENCES |= dict.fromkeys(["Flux", "Flux 2", "Qwen-Image", "Flux 3"], LAST)
 
 
 def first_long_call(model, inputs):
@@ -35,8 +37,8 @@ def first_long_call(model, inputs):
 
 def video_tokens(model, inputs):
     """In the first block, only their keys depend on the latent."""
-    name = "x" if "x" in inputs else "hidden_states"
-    other = inputs | {name: tree_map_only(torch.Tensor, torch.randn_like, inputs[name])}
+    names = inputs.keys() & {"x", "hidden_states", "image_cond_hidden_states"}
+    other = inputs | {name: tree_map_only(torch.Tensor, torch.randn_like, inputs[name]) for name in names}
     return (first_long_call(model, inputs)[1] != first_long_call(model, other)[1]).any(3)[0, 0].cpu()
 
 
@@ -48,7 +50,7 @@ def kept(call):
 
 
 def test_every_family_is_tested():
-    assert {type(build()[0]).__name__ for build in MODELS.values()} == set(FAMILIES)
+    assert {type(build()[0]).__name__ for build in (*MODELS.values(), lambda: wan_animate_2(1))} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -70,6 +72,8 @@ def test_only_the_video_is_skipped(name, calls):
     exact = fp64.attention(q, k, v, bias=None if mask is None else mask.double().log())
     is_seen = torch.ones_like(is_video) if mask is None else mask[0, 0, 0].cpu()
     assert mask is None or all(torch.equal(call.inputs.mask.flatten().cpu(), is_seen) for call in sparse)
+    # Where there are fewer queries than keys, they are the last.
+    is_video, is_seen = is_video[-q.shape[2] :], is_seen[-q.shape[2] :]
     assert fp64.error(out[:, :, is_video], exact[:, :, is_video]) > 0.06
     if not is_video.all():
         assert fp64.error(out[:, :, is_seen & ~is_video], exact[:, :, is_seen & ~is_video]) < 0.042
@@ -99,6 +103,41 @@ def test_padding_stays_hidden(name):
     out = run(model, inputs)
     assert fp64.error(out, exact) < 0.02
     assert change_from_other_tokens(slice(PROMPT, TEXT)) < change_from_other_tokens(slice(TEXT - PROMPT)) / 10
+
+
+def test_wan_animate_2_shows_each_frame_what_its_own_mask_does(calls, monkeypatch):
+    size, (model, (poses, step)) = 15 * 15, placed(*wan_animate_2(15))
+    source, processors, exact = sys.modules[type(model).__module__], model.attn_processors, []
+    monkeypatch.setattr(source, "create_block_mask", lambda rule, **_: rule)
+
+    def under_its_rule(q, k, v, attn_mask, **_):
+        rows, columns = (torch.arange(x.shape[1], device=q.device) for x in (q, k))
+        bias = attn_mask and attn_mask(0, 0, rows[:, None], columns).double().log()
+        exact.append(fp64.attention(*(x.transpose(1, 2) for x in (q, k, v)), bias=bias))
+        return exact[-1].transpose(1, 2).to(q.dtype)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(source, "dispatch_attention_fn", under_its_rule)
+        run(model, poses), run(model, step)
+    apply(model, "int8")
+    run(model, step)
+    assert fp64.error(torch.cat([call.result.out for call in calls[:4]], 2), exact[2][:, :, : 4 * size]) < 0.02
+
+    calls.clear()
+    patch = apply(model, "sla", skipped="drop", regroup=False, strict=True)
+    run(model, poses), run(model, step)
+    assert [call.spec.keep for call in calls if call.is_sparse] == [(), *[((4 * size, 5 * size),)] * 3]
+    assert patch.report()["warnings"] == [] and model.attn_processors == processors
+
+
+def test_h3_counts_its_timesteps_the_other_way(calls):
+    (model, inputs), scheduler = placed(*MODELS["H3"]()), diffusers.MiniMaxH3Scheduler()
+    scheduler.set_timesteps(5)
+    apply(model, "sla", skipped="drop", regroup=False, sparse_start=0.5, scheduler=scheduler)
+    for timestep in scheduler.timesteps:
+        inputs["timestep"][0] = timestep
+        run(model, inputs)
+    assert [call.is_sparse for call in calls[::2]] == [False, False, True, True]
 
 
 def test_text_as_long_as_the_video_is_not_taken_for_it():

@@ -55,6 +55,22 @@ def vace():
     return model, inputs | {"control_hidden_states": latent()}
 
 
+def wan_animate_2(side):
+    """With the inputs of the pass over the poses, and of a step."""
+    sizes = {"in_dim": 8, "out_dim": 4, "dim": 32, "num_heads": 1, "ffn_dim": 32, "freq_dim": 16, "text_dim": 16}
+    model = diffusers.WanAnimate2Transformer3DModel(**sizes, text_len=TEXT, num_layers=1, use_img_emb=False)
+    cache = diffusers.models.transformers.transformer_wan_animate_2.WanAnimate2KVCache(1)
+
+    def inputs(frames, mode):
+        x, condition = torch.randn(2, 1, 4, frames, 2 * side, 2 * side)
+        others = {"condition_latents": list(condition), "seq_len": frames * side * side, "kv_cache_mode": mode}
+        return usual_inputs(list(x)) | others | {"kv_cache": cache}
+
+    grid = torch.tensor([[FRAMES - 1, side, side]])
+    step = {"reference_grid_sizes": grid, "origin_len": 4 * FRAMES - 7, "origin_area": [16 * side] * 2}
+    return model, [inputs(FRAMES - 1, "extract") | {"offset_grid_sizes": grid}, inputs(FRAMES, "cached") | step]
+
+
 def hunyuan(**options):
     sizes = {"in_channels": 4, "out_channels": 4, "text_embed_dim": 16, "pooled_projection_dim": 8}
     layers = {"num_layers": 1, "num_single_layers": 1, "num_refiner_layers": 1}
@@ -128,6 +144,57 @@ def z_image():
     return model, {"x": [torch.randn(4, 1, 4 * SIDE, 4 * SIDE)], "t": torch.tensor([0.5]), "cap_feats": [text()[0]]}
 
 
+def h3(kind="MiniMaxH3Transformer3DModel"):
+    """The words, a given frame, the audio, and then the video."""
+    sizes = {"hidden_size": 32, "ffn_dim": 32, "in_channels": 1, "text_dim": 16, "freq_dim": 16, "rope_freq_dim": 4}
+    sizes |= {"time_embed_hidden_dim": 16, "time_embed_dim": 16, "num_layers": 2, "num_refiner_layers": 1}
+    counts = torch.tensor([TEXT, FRAME, 0 if "Image" in kind else 30, VIDEO - FRAME])
+    words, frame, audio, video = torch.arange(counts.sum()).split(counts.tolist())
+    inputs = usual_inputs(torch.randn(1, VIDEO, 4)) | {"timestep": torch.tensor([0.5, 0.8, 1.0]), "text_indices": words}
+    inputs["timestep_indices"] = torch.tensor([0, 2, 1, 0]).repeat_interleave(counts)
+    inputs["token_tags"] = torch.tensor([1, 0, 2, 0]).repeat_interleave(counts)
+    inputs["position_ids"] = torch.rand(counts.sum(), 3)
+    if "Image" in kind:
+        inputs |= {"image_indices": torch.cat([frame, video]), "pdd_step_index": 0}
+    else:
+        inputs |= {"video_indices": torch.cat([frame, video]), "audio_indices": audio}
+        inputs["audio_hidden_states"] = text(32, 30)
+    return getattr(diffusers, kind)(**HEADS, **sizes), inputs
+
+
+def qwen_image_21():
+    """A reference lies among the words. Each of its slots there stands for four tokens."""
+    sizes = {"in_channels": 4, "out_channels": 4, "context_in_dim": 16, "axes_dims_rope": (8, 12, 12)}
+    counts = torch.tensor([PROMPT, FRAME // 4, TEXT - PROMPT, (VIDEO - FRAME) // 4])
+    inputs = usual_inputs(torch.randn(1, VIDEO, 4), 0.5) | {"encoder_hidden_states": text(16, TEXT + FRAME // 4)}
+    inputs["img_mask"] = torch.tensor([False, True, False, True]).repeat_interleave(counts)[None]
+    inputs["img_shapes"] = [[(1, SIDE, SIDE), (1, (FRAMES - 1) * SIDE, SIDE)]]
+    return diffusers.QwenImage21Transformer2DModel(**HEADS, **sizes, num_layers=2), inputs
+
+
+def flux_3():
+    sizes = {"in_channels": 4, "cond_in_channels": 4, "joint_attention_dim": 16, "axes_dims_rope": (8, 8, 8, 8)}
+    model = diffusers.Flux3Transformer2DModel(**HEADS, **sizes, num_layers=1, num_single_layers=2)
+    ids = dict(zip(("img_ids", "image_cond_ids"), image_ids(4).split(VIDEO - FRAME), strict=True))
+    others = {"txt_ids": torch.zeros(TEXT, 4), "image_cond_hidden_states": torch.randn(1, FRAME, 4)}
+    return model, usual_inputs(torch.randn(1, VIDEO - FRAME, 4), 0.5) | ids | others
+
+
+def krea_2():
+    sizes = {"in_channels": 4, "num_key_value_heads": 1, "intermediate_size": 32, "axes_dims_rope": (8, 12, 12)}
+    sizes |= {"text_hidden_dim": 16, "text_num_attention_heads": 1, "text_num_key_value_heads": 1}
+    model = diffusers.Krea2Transformer2DModel(**HEADS, **sizes, text_intermediate_size=16, num_layers=2)
+    others = {"encoder_hidden_states": torch.randn(1, TEXT, 12, 16), "encoder_attention_mask": text_mask()}
+    return model, usual_inputs(torch.randn(1, VIDEO, 4), 0.5) | others | {"position_ids": torch.rand(TEXT + VIDEO, 3)}
+
+
+def pan2():
+    sizes = {"in_channels": 4, "out_channels": 4, "text_embed_dim": 16, "rope_axes_dim": (8, 12, 12)}
+    return diffusers.PAN2Transformer3DModel(**HEADS, **sizes, num_layers=2, num_refiner_layers=1), usual_inputs(
+        latent()
+    )
+
+
 MODELS = {
     "Wan": wan_from_image,
     "VACE": vace,
@@ -141,6 +208,12 @@ MODELS = {
     "Flux 2": flux_2,
     "Qwen-Image": qwen_image,
     "Z-Image": z_image,
+    "H3": h3,
+    "H3 Image": lambda: h3("MiniMaxH3ImageTransformer2DModel"),
+    "Qwen-Image 2.1": qwen_image_21,
+    "Flux 3": flux_3,
+    "Krea 2": krea_2,
+    "PAN2": pan2,
 }
 
 
