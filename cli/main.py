@@ -15,6 +15,7 @@ from .. import __version__
 from ..standin.finder import real_location
 from .install import install, install_stand_in, remove_stand_in
 from .progress import note
+from .run.client import DEFAULT_SERVER
 from .run.command import run
 
 
@@ -83,7 +84,13 @@ def _add_run(runner: argparse.ArgumentParser) -> None:
         help="JSON as the UI saves or exports it, a request that holds it, an image or clip that ComfyUI saved,"
         " or - for standard input",
     )
-    runner.add_argument("--server", default="http://127.0.0.1:8188", help="default: %(default)s")
+    runner.add_argument(
+        "--server", default=DEFAULT_SERVER, help="may hold USER:PASSWORD@; default: %(default)s, or else port 8000"
+    )
+    runner.add_argument(
+        "--header", action="append", default=[], metavar="NAME:VALUE", help="sent to the server, and to no other host"
+    )
+    runner.add_argument("--dry-run", action="store_true", help="print the prompt and the uploads, and send neither")
     runner.add_argument(
         "--mode",
         type=str.lower,
@@ -150,7 +157,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser("run", help="run a workflow on a ComfyUI server, save its outputs and print the report")
     )
     _add_bench(commands.add_parser("bench", help="time every mode beside torch's kernels and any installed peers"))
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        # A stray word may be a password, or the rest of a header.
+        words = (word.partition("=")[0] if word.startswith("--") else "..." for word in unknown)
+        parser.error(f"unrecognized arguments: {' '.join(words)} (a value with spaces needs quotes)")
     if arguments.command == "bench":
         from .bench.command import bench
 

@@ -13,7 +13,7 @@ def assign(workflow: Workflow, assignment: str, types: NodeTypes) -> Place:
     """Returns the input that it set."""
     target, equals, text = assignment.partition("=")
     if not equals or "." not in target:
-        raise RunError(f"--set {assignment}: write it as NODE.INPUT=VALUE")
+        raise RunError(f"--set {target}: write it as NODE.INPUT=VALUE")
     node_id, name = _find(workflow, target.strip())
     class_type, inputs = workflow[node_id]["class_type"], workflow[node_id]["inputs"]
     declared = types.require(class_type)

@@ -27,8 +27,8 @@ class Job(NamedTuple):
 
 
 class Batch:
-    def __init__(self, arguments: argparse.Namespace, connection: Connection) -> None:
-        self._source = given = source.read(arguments.workflow)
+    def __init__(self, given: source.Source, arguments: argparse.Namespace, connection: Connection) -> None:
+        self._source = given
         self._types = types = NodeTypes(connection)
         self._original = given.prompt or to_prompt(given.saved or {}, types.object_info)
         self.workflow = copy.deepcopy(self._original)
@@ -48,13 +48,18 @@ class Batch:
         modes = [self.workflow[node_id]["inputs"].get("mode") for node_id in patches.patch_ids(self.workflow)]
         if arguments.sparsity is not None and "sla" not in modes:
             note("--sparsity only applies in mode sla")
-        downloads.check_folder(arguments.output)
+        if arguments.dry_run:
+            # A real run leaves this check to the server.
+            for node in self.workflow.values():
+                types.require(node["class_type"])
+        else:
+            downloads.check_folder(arguments.output)
         match_separators(self.workflow, types)
         self._seeds = seeds.plan(self.workflow, types, arguments.count, assigned) if arguments.count else [{}]
 
         # Last, so that a mistake on the command line leaves nothing on the server.
-        uploader = Uploader(connection, types, arguments.workflow.parent)
-        uploader.upload(self.workflow, given.attachments, assigned)
+        uploader = Uploader(None if arguments.dry_run else connection, types, arguments.workflow.parent)
+        uploader.upload(self.workflow, given.attachments, assigned, given.options.get("partial_execution_targets"))
         self.uploads = uploader.uploaded
 
     def __iter__(self) -> Iterator[Job]:

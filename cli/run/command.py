@@ -9,11 +9,11 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from ..progress import note, show_progress
-from . import downloads, signals
+from ..progress import note, printable, show_progress
+from . import downloads, signals, source
 from .batch import Batch, Job
 from .client import Client, TimedOut, raise_if_failed
-from .results import Result, as_json
+from .results import FORMAT_VERSION, Result, as_json
 from .workflow import RunError, Workflow
 
 MIN_SILENCE_SECONDS = 5
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         code, error = signals.exit_code(interrupt), "interrupted"
     if error:
         note(error)
-    if arguments.json:
+    if arguments.json and (error or not arguments.dry_run):
         print(json.dumps(as_json(command.results, command.uploads, error), indent=None if error else 2))
     return code
 
@@ -45,18 +45,24 @@ class _Command:
         self.uploads: dict[str, str] = {}
 
     def run(self) -> None:
-        client = Client(self._arguments.server)
+        arguments = self._arguments
+        given = source.read(arguments.workflow)
+        client = Client.find(arguments.server, arguments.header)
         with client.silence_limit(max(self._timeout, MIN_SILENCE_SECONDS)):
-            batch = Batch(self._arguments, client)
+            batch = Batch(given, arguments, client)
             self.uploads = batch.uploads
+            if arguments.dry_run:
+                prompt = next(iter(batch)).prompt
+                facts = {"format_version": FORMAT_VERSION, "prompt": prompt, "uploads": self.uploads}
+                print(json.dumps(facts if arguments.json else prompt, indent=2))
+                return
             if not client.listen(lambda event, data: _show_progress(batch.workflow, event, data)):
                 note("the progress bar needs aiohttp")
             # One at a time: the status route keeps only a node's latest report, and nothing stays queued on a failure.
             for job in batch:
-                result, entry = self._execute(client, job)
-                self._collect(client, result, entry)
+                self._collect(client, self._execute(client, job))
 
-    def _execute(self, client: Client, job: Job) -> tuple[Result, dict[str, Any]]:
+    def _execute(self, client: Client, job: Job) -> dict[str, dict[str, Any]]:
         seeds = {f"{node_id}.{name}": seed for (node_id, name), seed in job.seeds.items()}
         if self._arguments.count:
             chosen = "".join(f", {place}={seed}" for place, seed in seeds.items())
@@ -66,17 +72,19 @@ class _Command:
         try:
             prompt_id = client.queue(job.prompt, job.options, prompt_id)
             self.results.append(Result(prompt_id, seeds))
-            return self.results[-1], client.wait(prompt_id, self._timeout)
+            return client.follow(prompt_id, self._timeout)
         except (KeyboardInterrupt, TimedOut):
             _cancel(client, prompt_id)
             raise
 
-    def _collect(self, client: Client, result: Result, entry: dict[str, Any]) -> None:
+    def _collect(self, client: Client, entries: dict[str, dict[str, Any]]) -> None:
         """Saves all that can be saved, even of a run that failed."""
-        outputs = {node_id: output for node_id, output in (entry.get("outputs") or {}).items() if output}
+        result = self.results[-1]
+        result.prompt_id, entry = list(entries.items())[-1]
+        shown = [pair for each in entries.values() for pair in (each.get("outputs") or {}).items() if pair[1]]
         folder: Path = self._arguments.output
         problems = []
-        for file in downloads.output_files(outputs):
+        for file in downloads.output_files(output for _, output in shown):
             try:
                 result.files.append(str(downloads.save(client, file, folder)))
             except RunError as error:
@@ -87,14 +95,16 @@ class _Command:
             raise_if_failed(entry)
         except RunError as error:
             raise RunError("\n  ".join([str(error), *problems])) from None
-        result.read_reports(outputs, client)
+        result.read_reports(dict(shown), client)
         self._print("\n".join(result.report_lines()))
         if problems:
             raise RunError("\n  ".join(problems))
+        if not result.files:
+            note("nothing was saved: the run ended well, but none of its nodes listed a file")
 
     def _print(self, text: str) -> None:
         if not self._arguments.json:
-            print(text, flush=True)
+            print(printable(text), flush=True)
 
 
 def _cancel(client: Client, prompt_id: str) -> None:

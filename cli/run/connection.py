@@ -9,11 +9,11 @@ import json
 import math
 import time
 import urllib.error
-import urllib.parse
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from .address import Address
 from .workflow import RunError
 
 T = TypeVar("T")
@@ -38,30 +38,25 @@ class Refused(RunError):
     """Another try would get the same answer."""
 
     def __init__(self, url: str, status: int, reason: str) -> None:
-        super().__init__(f"{url} answered {status} {reason}. Is that a ComfyUI?")
+        login = "Check the login: --server http://USER:PASSWORD@HOST, or --header NAME:VALUE"
+        super().__init__(f"{url} answered {status} {reason}. {login if status in (401, 403) else 'Is that a ComfyUI?'}")
         self.status = status
         self.reason = reason
 
 
 class Form(NamedTuple):
-    data: bytes
+    pieces: Iterable[bytes]
+    size: int
     content_type: str
 
 
 class Connection:
-    def __init__(self, address: str) -> None:
-        url = address if "://" in address else f"http://{address}"
-        # In the browser's address bar, the open workflow's id follows a #.
-        self.url = url.partition("#")[0].rstrip("/")
-        try:
-            parts = urllib.parse.urlsplit(self.url)
-            _ = parts.port
-        except ValueError as error:
-            raise RunError(f"--server {address}: {error}") from None
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise RunError(f"--server {address}: write it as http://HOST:PORT")
-        is_local = parts.hostname in ("127.0.0.1", "localhost", "::1")
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
+    def __init__(self, server: str, headers: Iterable[str] = ()) -> None:
+        self._address = address = Address(server, headers)
+        self.url = address.url
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({} if address.is_local else None), address
+        )
         self._has_answered = False
         self._failing_since = math.inf
         self._timeout_seconds: float = TIMEOUT_SECONDS
@@ -95,8 +90,10 @@ class Connection:
     def ask(self, path: str, body: object = None) -> Any:
         try:
             return json.loads(self.fetch(path, body) or "{}")
-        except ValueError:
-            raise Unavailable(f"{self.url}{path} did not answer with JSON. Is that a ComfyUI?") from None
+        except (ValueError, RecursionError):
+            raise Unavailable(
+                f"{self.url}{path} did not answer with JSON. Is that a ComfyUI, or a login page?"
+            ) from None
 
     def retry(self, attempt: Callable[[], T], seconds: float | None = None, deadline: float = math.inf) -> T:
         """Repeats `attempt`, which must be safe to repeat, until the server has failed for `seconds` on end.
@@ -124,16 +121,18 @@ class Connection:
 
     def _open(self, path: str, body: object) -> Any:
         try:
-            response = self._opener.open(_request(self.url + path, body), timeout=self._timeout_seconds)
+            response = self._opener.open(_request(self._address.of(path), body), timeout=self._timeout_seconds)
         except urllib.error.HTTPError as error:
             self._has_answered = True
             # A rejected prompt is explained in the body.
             if (path, error.code) == ("/prompt", 400):
                 return error
             error.close()
+            # The reason that came with it may quote an address, token and all.
+            reason = http.client.responses.get(error.code, "")
             if error.code in TEMPORARY_STATUSES:
-                raise Unavailable(f"{self.url}{path} answered {error.code} {error.reason}") from None
-            raise Refused(self.url + path, error.code, error.reason) from None
+                raise Unavailable(f"{self.url}{path} answered {error.code} {reason}") from None
+            raise Refused(self.url + path, error.code, reason) from None
         except (urllib.error.URLError, http.client.InvalidURL) as error:
             cause = getattr(error, "reason", error)
             advice = "" if self._has_answered else ". Start it, or give --server"
@@ -147,7 +146,10 @@ class Connection:
 def _request(url: str, body: object) -> urllib.request.Request:
     if body is None:
         return urllib.request.Request(url)
-    data, content_type = body if isinstance(body, Form) else (json.dumps(body).encode(), "application/json")
-    headers = {"Content-Type": content_type, "Content-Length": str(len(data))}
-    # From a file object the body goes in blocks, so the timeout does not limit a slow upload as a whole.
-    return urllib.request.Request(url, io.BytesIO(data), headers)
+    if not isinstance(body, Form):
+        data = json.dumps(body).encode()
+        # From a file object the body goes in blocks, so the timeout does not limit a slow upload as a whole.
+        body = Form(io.BytesIO(data), len(data), "application/json")
+    return urllib.request.Request(
+        url, body.pieces, {"Content-Type": body.content_type, "Content-Length": str(body.size)}
+    )

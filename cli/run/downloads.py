@@ -6,14 +6,18 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from ..whole_files import partial_file
 from .client import Client
 from .connection import Refused
 from .workflow import RunError
+
+MAX_NAME_BYTES = 255
+MAX_SUFFIX = 16
+NOT_ON_WINDOWS = re.compile(r'["*:<>?|]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))', re.IGNORECASE)
 
 
 def check_folder(folder: Path) -> None:
@@ -27,12 +31,14 @@ def check_folder(folder: Path) -> None:
         raise RunError(f"--output {folder} cannot be used as a folder: {error.strerror}") from None
 
 
-def output_files(outputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """`outputs` are by node, as the history has them. A loader shows its input there, which is no result."""
-    lists = (items for output in outputs.values() for items in output.values() if isinstance(items, list))
+def output_files(outputs: Iterable[dict[str, Any]]) -> Iterable[dict[str, Any]]:
+    """Each file that the nodes show in the history, once. A loader shows its input there, which is no result."""
+    lists = (items for output in outputs for items in output.values() if isinstance(items, list))
+    files = {}
     for file in itertools.chain.from_iterable(lists):
         if isinstance(file, dict) and isinstance(file.get("filename"), str) and file.get("type") != "input":
-            yield file
+            files[str(file.get("type")), str(file.get("subfolder")), file["filename"]] = file
+    return files.values()
 
 
 def save(client: Client, file: dict[str, Any], folder: Path) -> Path:
@@ -44,24 +50,25 @@ def save(client: Client, file: dict[str, Any], folder: Path) -> Path:
     except Refused as error:
         cause = "the server no longer has it" if error.status == 404 else f"{error.status} {error.reason}"
         raise RunError(f"{failed}: {cause}") from None
-    except (RunError, OSError) as error:
+    except (RunError, OSError, UnicodeError) as error:
         raise RunError(f"{failed}: {error}") from None
     finally:
         partial.unlink(missing_ok=True)
 
 
 def _names(folder: Path, filename: str) -> Iterator[Path]:
-    """Never outside the folder, whatever the server calls the file."""
-    name = PureWindowsPath(filename).name or "output"
-    # The server's system may allow letters and signs that this one does not.
+    """Never outside the folder and never hidden, whatever the server calls the file."""
+    name = re.sub(r"^\.|[\x00-\x1f]", "_", re.split(r"[/\\]", filename)[-1]) or "output"
+    # The server's system may allow letters, signs and lengths that this one does not.
     encoding = sys.getfilesystemencoding()
     name = name.encode(encoding, "replace").decode(encoding)
     if os.name == "nt":
-        name = re.sub(r'["*:<>?|]', "_", name)
+        name = NOT_ON_WINDOWS.sub("_", name)
     stem, suffix = os.path.splitext(name)
-    yield folder / name
-    for number in itertools.count(1):
-        yield folder / f"{stem}-{number}{suffix}"
+    for number in itertools.count():
+        end = (f"-{number}" if number else "") + suffix[:MAX_SUFFIX]
+        room = MAX_NAME_BYTES - len(end.encode(encoding))
+        yield folder / (stem.encode(encoding)[:room].decode(encoding, "ignore") + end)
 
 
 def _publish(partial: Path, path: Path) -> bool:

@@ -15,6 +15,7 @@ class NodeTypes:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._known: dict[str, Any] = {}
+        self._inputs: dict[str, dict[str, Declared]] = {}
 
     @functools.cached_property
     def object_info(self) -> dict[str, Any]:
@@ -27,11 +28,16 @@ class NodeTypes:
         """Each one's type."""
         return [kind if isinstance(kind, str) else "COMBO" for kind in self._declaration(class_type).get("output", ())]
 
-    def is_output(self, class_type: str) -> bool:
-        return bool(self._declaration(class_type).get("output_node"))
+    def may_be_output(self, class_type: str) -> bool:
+        """A proxy may hide a node's declaration."""
+        declaration = self._declaration(class_type)
+        return not declaration or bool(declaration.get("output_node"))
 
     def inputs(self, class_type: str) -> dict[str, Declared]:
-        return {spec.name: spec for spec in declared_inputs(self._declaration(class_type).get("input", {}))}
+        if class_type not in self._inputs:
+            declared = declared_inputs(self._declaration(class_type).get("input", {}))
+            self._inputs[class_type] = {spec.name: spec for spec in declared}
+        return self._inputs[class_type]
 
     def input(self, class_type: str, name: str) -> Declared:
         """Its type is empty if the server does not declare it."""
@@ -47,7 +53,7 @@ class NodeTypes:
         """Empty for a node that the server lacks, which the server itself names when it gets the prompt."""
         if class_type not in self._known:
             try:
-                answer = self._ask(f"/object_info/{urllib.parse.quote(class_type, safe='')}")
+                answer = self._ask(f"/object_info/{urllib.parse.quote(class_type, safe='', errors='replace')}")
             except Refused as error:
                 # A proxy may pass on only the routes that run a prompt, or take a slash in the name for a path.
                 if error.status not in (403, 404):

@@ -18,7 +18,7 @@ def ensure_swept(workflow: Workflow, types: NodeTypes, reserved_ids: Iterable[st
         return
     types.require(SWEEP)
     patches.ensure_patched(workflow, types, reserved_ids, "--sweep")
-    outputs = [node_id for node_id, node in workflow.items() if types.is_output(node["class_type"])]
+    outputs = [node_id for node_id, node in workflow.items() if types.may_be_output(node["class_type"])]
     found = (_nearest(workflow, types, node_id, "IMAGE") for node_id in outputs)
     # The longest way leads to the finished video, and not to a preview of an earlier stage.
     ends = [(len(list(upstream(workflow, end[1]))), *end) for end in found if end]

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import io
+import itertools
 import os
 import re
 import uuid
 from collections.abc import Collection, Mapping
 from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
 
 from ..progress import note
 from .connection import Connection, Form, Refused, Unavailable
 from .node_types import NodeTypes
 from .ui_form.declared import Declared
-from .workflow import Place, RunError, Workflow, all_inputs, label
+from .workflow import Place, RunError, Workflow, all_inputs, label, upstream
 
 MEDIA_SUFFIXES = {
     *(".apng", ".avif", ".bmp", ".exr", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"),
@@ -24,21 +27,31 @@ ROUTE = "/upload/image"
 
 
 class Uploader:
-    def __init__(self, connection: Connection, types: NodeTypes, folder: Path) -> None:
-        """`folder` is the one that the workflow lies in."""
+    def __init__(self, connection: Connection | None, types: NodeTypes, folder: Path) -> None:
+        """`folder` is the one that the workflow lies in. Without a connection, it only says what it would send."""
         self._connection = connection
         self._types = types
         self._folders = (folder, Path.cwd())
         self.uploaded: dict[str, str] = {}
         """By a file's path here, or its name in the request, its name on the server."""
 
-    def upload(self, workflow: Workflow, attachments: Mapping[str, bytes], assigned: Collection[Place]) -> None:
-        """Also puts the server's names into the workflow. `assigned` are the inputs that `--set` gave."""
-        attached = {name: self._send(name, content) for name, content in attachments.items()}
-        for node_id, name, value in all_inputs(workflow):
+    def upload(
+        self, workflow: Workflow, attachments: Mapping[str, bytes], assigned: Collection[Place], targets: object
+    ) -> None:
+        """Also puts the server's names into the workflow.
+
+        `assigned` are the inputs that `--set` gave. `targets` lists the outputs to run, if that is not all of them.
+        """
+        texts = [(node_id, name, value) for node_id, name, value in all_inputs(workflow) if isinstance(value, str)]
+        named = [each for each in texts if each[:2] in assigned or _is_media(each[2]) or each[2] in attachments]
+        needed = self._needed(workflow, targets) if named else set()
+        # An attachment that no node names may be meant for one that loads a whole folder.
+        unused = {value for _, _, value in named} - {value for node_id, _, value in named if node_id in needed}
+        attached = {
+            name: self._send(name, io.BytesIO(data)) for name, data in attachments.items() if name not in unused
+        }
+        for node_id, name, value in (each for each in named if each[0] in needed):
             is_assigned = (node_id, name) in assigned
-            if not isinstance(value, str) or not (is_assigned or _is_media(value) or value in attached):
-                continue
             node = workflow[node_id]
             declared = self._types.input(node["class_type"], name)
             path = self._find(value, is_assigned) if _loads_a_file(declared, value) else None
@@ -55,6 +68,12 @@ class Uploader:
                         f" uploaded. To send a file, give --set {node_id}.{name}=PATH"
                     )
 
+    def _needed(self, workflow: Workflow, targets: object) -> set[str]:
+        """The nodes that ComfyUI will run."""
+        chosen = set(map(str, targets)) if isinstance(targets, list) else workflow
+        outputs = [key for key in chosen if key in workflow and self._types.may_be_output(workflow[key]["class_type"])]
+        return set(upstream(workflow, *([node_id, 0] for node_id in outputs)))
+
     def _find(self, name: str, is_assigned: bool) -> Path | None:
         typed = os.path.expanduser(name)
         if is_assigned and os.path.isfile(typed):
@@ -65,18 +84,23 @@ class Uploader:
     def _send_file(self, path: Path) -> str:
         if str(path) not in self.uploaded:
             try:
-                content = path.read_bytes()
+                with path.open("rb") as file:
+                    self._send(str(path), file)
             except OSError as error:
                 raise RunError(f"{path} cannot be read: {error.strerror}") from None
-            self._send(str(path), content)
         return self.uploaded[str(path)]
 
-    def _send(self, origin: str, content: bytes) -> str:
+    def _send(self, origin: str, file: BinaryIO) -> str:
         """Without `overwrite`, ComfyUI reuses an equal file and numbers a different one, so a repeat does no harm."""
-        form = _form(PureWindowsPath(origin).name, content)
-        failed = f"{origin} ({len(content) / 2**20:.1f} MB) could not be uploaded"
+        name = re.sub(r'[\x00-\x1f"*:;<>?|]', "_", re.split(r"[/\\]", origin)[-1])
+        size = file.seek(0, os.SEEK_END)
+        described = f"{origin} ({size / 2**20:.1f} MB)"
+        if not (connection := self._connection):
+            note(f"would upload {described}")
+            return self.uploaded.setdefault(origin, name)
+        failed = f"{described} could not be uploaded"
         try:
-            answer = self._connection.retry(lambda: self._connection.ask(ROUTE, form))
+            answer = connection.retry(lambda: connection.ask(ROUTE, _form(name, file, size)))
         except Refused as error:
             advice = ". Start ComfyUI with a higher --max-upload-size" if error.status == 413 else ""
             raise RunError(f"{failed}: the server answered {error.status} {error.reason}{advice}") from None
@@ -90,7 +114,7 @@ class Uploader:
 
 
 def _is_media(name: str) -> bool:
-    return PureWindowsPath(name).suffix.lower() in MEDIA_SUFFIXES
+    return os.path.splitext(name)[1].lower() in MEDIA_SUFFIXES
 
 
 def _leaves_its_folder(name: str) -> bool:
@@ -122,14 +146,15 @@ def _file_within(folder: Path, name: str) -> Path | None:
     return path
 
 
-def _form(name: str, content: bytes) -> Form:
+def _form(name: str, file: BinaryIO, size: int) -> Form:
     """The standard library has no writer for multipart forms."""
     boundary = uuid.uuid4().hex
-    plain_name = re.sub(r'[\x00-\x1f"*:;<>?|]', "_", name)
     head = (
         f"--{boundary}\r\n"
-        f'Content-Disposition: form-data; name="image"; filename="{plain_name}"\r\n'
+        f'Content-Disposition: form-data; name="image"; filename="{name}"\r\n'
         "Content-Type: application/octet-stream\r\n\r\n"
-    )
-    body = head.encode(errors="replace") + content + f"\r\n--{boundary}--\r\n".encode()
-    return Form(body, f"multipart/form-data; boundary={boundary}")
+    ).encode(errors="replace")
+    tail = f"\r\n--{boundary}--\r\n".encode()
+    file.seek(0)
+    pieces = itertools.chain([head], iter(lambda: file.read(1 << 16), b""), [tail])
+    return Form(pieces, len(head) + size + len(tail), f"multipart/form-data; boundary={boundary}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -31,21 +32,45 @@ def source_of(workflow: Workflow, value: object) -> str | None:
     return None
 
 
-def upstream(workflow: Workflow, value: object) -> Iterator[str]:
-    """The ids of all the nodes that an input's value comes from, nearest first."""
-    values, seen = [value], set()
-    while values:
-        node_id = source_of(workflow, values.pop(0))
+def upstream(workflow: Workflow, *values: object) -> Iterator[str]:
+    """The ids of all the nodes that these inputs' values come from, nearest first."""
+    pending, seen = deque(values), set()
+    while pending:
+        node_id = source_of(workflow, pending.popleft())
         if node_id is not None and node_id not in seen:
             seen.add(node_id)
-            values += workflow[node_id]["inputs"].values()
+            pending += workflow[node_id]["inputs"].values()
             yield node_id
+
+
+def users(workflow: Workflow) -> defaultdict[str | None, list[Place]]:
+    """By a node's id, the inputs that are linked to it."""
+    found = defaultdict(list)
+    for node_id, name, value in all_inputs(workflow):
+        found[source_of(workflow, value)].append((node_id, name))
+    return found
+
+
+def downstream(workflow: Workflow, node_ids: Iterable[str]) -> set[str]:
+    """These nodes, and all that they feed."""
+    users_of = users(workflow)
+    pending, found = list(node_ids), set()
+    while pending:
+        if (node_id := pending.pop()) not in found:
+            found.add(node_id)
+            pending += (user for user, _ in users_of[node_id])
+    return found
 
 
 def new_ids(workflow: Workflow, reserved_ids: Iterable[str]) -> Iterator[str]:
     # A node inside a subgraph has an id like 12:3.
     outer_ids = [node_id.partition(":")[0] for node_id in (*workflow, *reserved_ids)]
-    return map(str, itertools.count(max((int(outer) for outer in outer_ids if outer.isdecimal()), default=0) + 1))
+    return map(str, itertools.count(max((int(outer) for outer in outer_ids if is_number(outer)), default=0) + 1))
+
+
+def is_number(text: str) -> bool:
+    """Of an id. Python refuses to read thousands of digits."""
+    return text.isdecimal() and len(text) < 20
 
 
 def label(workflow: Workflow, node_id: str) -> str:

@@ -27,6 +27,7 @@ NODES = {
     "CLIPTextEncode": declaration("CONDITIONING", text=["STRING", {"multiline": True}]),
     "LoadImage": declaration("IMAGE", image=[["example.png"], {"image_upload": True}]),
     "VHS_LoadVideo": declaration("IMAGE", video=[[]]),
+    "Save": declaration(filename_prefix=["STRING"]) | {"output_node": True},
 }
 
 
@@ -37,6 +38,10 @@ class MockComfyUI(http.server.ThreadingHTTPServer):
         self.faults = defaultdict(list)
         """By route, what its next requests get: a status, the name of a method of the handler, or None for no fault."""
         self.posted = defaultdict(list)
+        self.requests = []
+        """Each one's path and headers."""
+        self.elsewhere = None
+        """Where the fault "redirect" leads."""
         self.uploads = {}
         self.files = ["a.mp4"]
         self.shown = {}
@@ -95,10 +100,16 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def handle_route(self, body):
         route, _, rest = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)[1:].partition("/")
+        self.server.requests.append((self.path, self.headers))
         faults = self.server.faults[route]
         fault = faults.pop(0) if faults else None
         if isinstance(fault, int):
             self.send_error(fault)
+            return
+        if fault == "redirect":
+            self.send_response(302)
+            self.send_header("Location", self.server.elsewhere + self.path)
+            self.end_headers()
             return
         if body is not None:
             self.server.posted[route].append(body)
@@ -144,6 +155,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 def node(class_type, **inputs):
     return {"class_type": class_type, "inputs": inputs}
+
+
+def saving(nodes):
+    """With an output that needs all of them."""
+    return nodes | {"save": node("Save", **{f"from {node_id}": [node_id, 0] for node_id in nodes})}
 
 
 def sampling(**more):

@@ -49,6 +49,7 @@ def plain_image(kind):
         (sampling(x=node("KSampler")), ["--set", "KSampler.seed=3"], "Use an id"),
         (sampling(x=node("Unheard")), ["--set", "x.seed=3"], "no node Unheard"),
         (sampling(), ["--server", "ftp://127.0.0.1"], "http://HOST:PORT"),
+        (sampling(x=node("Unheard\x1b[2J")), ["--dry-run"], "no node Unheard"),
         (sampling(), ["--output", "my flow.json"], "my flow.json"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -56,7 +57,7 @@ def plain_image(kind):
 def test_what_goes_wrong_is_named(run, server, content, flags, words):
     code, out, err = run(content, *flags, "--json")
     assert code == 1 and words in err and words in json.loads(out)["error"]
-    assert not server.prompts
+    assert not server.prompts and "\x1b" not in err
 
 
 @pytest.mark.parametrize("flag", ["--count=0", "--count=1.5", "--timeout=0", "--timeout=nan", "--timeout=soon"])

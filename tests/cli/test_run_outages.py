@@ -132,6 +132,61 @@ def test_a_file_stays_in_the_folder_and_replaces_none(run, server, monkeypatch, 
     assert saved() == {"a.mp4": b"mine", "a-1.mp4": CONTENT, "a-2.mp4": CONTENT, "a-3.mp4": CONTENT}
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows fewer signs")
+def test_every_name_is_made_to_fit(run, server):
+    long = "é" * 125
+    server.files = [f"{long}.png", f"b/{long}.png", "\ud800.png", "a:b.png", "a\0.png", ".profile", "..", "a:b.png"]
+    code, _, err = run(sampling())
+    assert code == 1 and err.count("was not saved") == 1
+    assert saved().keys() == {f"{long}.png", f"{long[1:]}-1.png", "a:b.png", "a_.png", "_profile", "_."}
+
+
+def test_a_run_that_lists_no_file_says_so(run, server):
+    server.files = []
+    code, _, err = run(sampling())
+    assert code == 0 and "nothing was saved" in err
+
+
+@pytest.fixture
+def requeueing(server, monkeypatch):
+    """Each prompt queues the next, and the last lists the clip. Some have ended by the time that the command looks."""
+
+    def requeueing(ended, total):
+        def answer(route, rest, body, usual=server.answer):
+            if not server.prompts or route not in ("queue", "history"):
+                return usual(route, rest, body)
+            nonlocal ended
+            first = server.posted["prompt"][0]
+            ids = [first["prompt_id"], "a stranger's", *map(str, range(2, total))]
+            items = [[0, key, {}, {"client_id": "other" if key == ids[1] else first["client_id"]}] for key in ids]
+            if route == "queue":
+                return {"queue_running": items[ended : ended + 1], "queue_pending": items[ended + 1 : ended + 2]}
+            ended += server.finishes and rest in ids[ended : ended + 1]
+            history = {}
+            for item in items[:ended]:
+                name = {ids[1]: "theirs.png", ids[-1]: "clip.mp4"}.get(item[1], "cached.png")
+                history[item[1]] = {"prompt": item, "outputs": {"9": {"gifs": [{"filename": name}]}}}
+            count = int(server.requests[-1][0].partition("max_items=")[2] or total)
+            return dict(list(history.items())[-count:])
+
+        monkeypatch.setattr(server, "answer", answer)
+
+    return requeueing
+
+
+@pytest.mark.parametrize("ended", [2, 7, 9])
+def test_a_workflow_that_queues_itself_is_followed_to_its_clip(run, requeueing, ended):
+    requeueing(ended, total=9)
+    assert run(sampling())[0] == 0 and saved().keys() == {"cached.png", "clip.mp4"}
+
+
+def test_timeout_also_cancels_what_a_workflow_queued_itself(run, server, requeueing):
+    requeueing(3, total=9)
+    server.finishes = False
+    assert run(sampling(), "--timeout", "0.1")[0] == 1
+    assert "4" in server.posted["queue"][0]["delete"] and server.posted["interrupt"] == [{"prompt_id": "3"}]
+
+
 @pytest.mark.parametrize("faults", [[], ["stall"]], ids=["busy", "silent"])
 def test_timeout_cancels_the_run(run, server, faults):
     server.finishes = False

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from mock_comfyui import NODES, declaration, node, sampling
+from mock_comfyui import NODES, declaration, node, sampling, saving
 
 PROMPT = sampling()
 
@@ -69,7 +69,7 @@ def test_local_files_are_uploaded_once(run, server, tmp_path):
         "there": node("LoadImage", image="example.png"),
         "text": node("CLIPTextEncode", text="clip.mp4"),
     }
-    code, _, err = run(nodes, "--set", "set.image=elsewhere/猫 1.png", name="flows/flow.json")
+    code, _, err = run(saving(nodes), "--set", "set.image=elsewhere/猫 1.png", name="flows/flow.json")
     assert code == 0 and err.count(": uploaded ") == 4
     assert server.uploads == {
         "fox.png": b"flows/in/fox.png",
@@ -78,7 +78,7 @@ def test_local_files_are_uploaded_once(run, server, tmp_path):
         "猫 1.png": "elsewhere/猫 1.png".encode(),
     }
     stored = [f"stored {name}" for name in ("fox.png", "fox.png", "clip.mp4", "here.png", "猫 1.png")]
-    values = [value for posted in server.prompts[0].values() for value in posted["inputs"].values()]
+    values = [value for node_id in nodes for value in server.prompts[0][node_id]["inputs"].values()]
     assert values == [*stored, "example.png", "clip.mp4"]
 
 
@@ -88,7 +88,7 @@ def test_a_workflow_uploads_nothing_from_other_folders(run, server, tmp_path_fac
     write(".hidden/a.png")
     write("notes.txt")
     names = [str(private), f"../{private.parent.name}/me.png", "link.png", ".hidden/a.png", "notes.txt"]
-    _, _, err = run({str(at): node("LoadImage", image=name) for at, name in enumerate(names)})
+    _, _, err = run(saving({str(at): node("LoadImage", image=name) for at, name in enumerate(names)}))
     assert server.prompts and not server.uploads
     assert "--set 0.image=PATH" in err and "--set 1.image=PATH" in err
 
@@ -96,14 +96,37 @@ def test_a_workflow_uploads_nothing_from_other_folders(run, server, tmp_path_fac
 def test_the_images_inside_a_request_are_uploaded(run, server):
     write("a.png")
     image = {"name": "a.png", "image": "data:image/png;base64," + base64.b64encode(b"pixels").decode()}
-    assert run({"input": {"workflow": {"1": node("LoadImage", image="a.png")}, "images": [image]}})[0] == 0
-    assert server.uploads == {"a.png": b"pixels"} and server.prompts == [{"1": node("LoadImage", image="stored a.png")}]
+    workflow = saving({"1": node("LoadImage", image="a.png")}) | {"unused": node("LoadImage", image="b.png")}
+    assert run({"input": {"workflow": workflow, "images": [image, image | {"name": "b.png"}]}})[0] == 0
+    assert server.uploads == {"a.png": b"pixels"} and server.prompts[0]["1"] == node("LoadImage", image="stored a.png")
+
+
+@pytest.mark.parametrize(("targets", "uploaded"), [(None, {"a.png", "b.png"}), (["save"], {"a.png"})])
+def test_only_what_the_run_needs_is_uploaded(run, server, targets, uploaded):
+    loaders = {name: node("LoadImage", image=f"{name}.png") for name in "abc"}
+    for name in loaders:
+        write(f"{name}.png")
+    nodes = loaders | {"save": node("Save", images=["a", 0]), "other": node("Save", images=["b", 0])}
+    assert run({"prompt": nodes, "partial_execution_targets": targets})[0] == 0
+    assert server.uploads.keys() == uploaded
+
+
+def test_a_dry_run_prints_the_prompt_and_leaves_no_trace(run, server):
+    write("in/a.png")
+    request = {"prompt": saving(sampling(a=node("LoadImage", image="in/a.png"))), "comfy_org_api_key": "s3cret"}
+    code, out, err = run(request, "--dry-run", "--mode", "sla")
+    facts = json.loads(run(request, "--dry-run", "--mode", "sla", "--json")[1])
+    assert code == 0 and "would upload" in err and "s3cret" not in out + err + str(facts)
+    assert not server.prompts and not server.uploads and not Path("output").exists()
+    assert facts == {"format_version": 1, "prompt": json.loads(out), "uploads": {str(Path.cwd() / "in/a.png"): "a.png"}}
+    run(request, "--mode", "sla")
+    assert server.prompts == [json.loads(out.replace("a.png", "stored a.png"))]
 
 
 def test_an_upload_that_is_too_large(run, server):
     write("a.png")
     server.faults["upload"] = [502, 413]
-    code, _, err = run({"1": node("LoadImage", image="a.png")})
+    code, _, err = run(saving({"1": node("LoadImage", image="a.png")}))
     assert code == 1 and "a.png" in err and "--max-upload-size" in err and not server.prompts
 
 
