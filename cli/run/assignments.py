@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
+import math
 
+from .limits import Budget
 from .node_types import NodeTypes
 from .patches import spell_out
+from .ui_form.declared import Declared
+from .ui_form.text import as_in_javascript
+from .ui_form.widgets import shown_inputs
 from .workflow import Place, RunError, Workflow, label
 
 
@@ -16,27 +21,36 @@ def assign(workflow: Workflow, assignment: str, types: NodeTypes) -> Place:
         raise RunError(f"--set {target}: write it as NODE.INPUT=VALUE")
     node_id, name = _find(workflow, target.strip())
     class_type, inputs = workflow[node_id]["class_type"], workflow[node_id]["inputs"]
-    declared = types.require(class_type)
+    declared = {spec.name: spec for spec in shown_inputs(types.require(class_type).values(), inputs)}
     if name not in declared and name not in inputs:
         raise RunError(f"--set {target}: {class_type} has no input {name!r}. It has {', '.join(declared)}")
-    kind = types.input(class_type, name).type
-    is_text = kind == "STRING" or isinstance(inputs.get(name), str)
+    value = _parse(target, text, declared.get(name) or types.input(class_type, name), inputs.get(name))
     spell_out(workflow[node_id], types)
-    inputs[name] = text if is_text else _parse(target, text, kind)
+    inputs[name] = value
     return node_id, name
 
 
-def _parse(target: str, text: str, kind: str) -> object:
-    try:
-        value = json.loads(text.lower() if kind == "BOOLEAN" else text)
-    except json.JSONDecodeError:
-        value = text
+def _parse(target: str, text: str, spec: Declared, before: object) -> object:
+    """As the type that the server declares. Where that says nothing, text stays text."""
+    kind = spec.widget or spec.type
+    value: object = text
+    with contextlib.suppress(ValueError):
+        value = float(text)
+    with contextlib.suppress(ValueError, RunError):
+        value = Budget("--set").parse(text.lower() if kind == "BOOLEAN" else text)
+    if spec.choices and not spec.options.get("multi_select"):
+        spelled = [choice for choice in spec.choices if as_in_javascript(choice) == text]
+        return next(iter(spelled + [choice for choice in spec.choices if choice == value]), text)
+    if kind == "STRING" or (isinstance(before, str) and kind not in ("INT", "FLOAT", "BOOLEAN")):
+        return text
+    if kind == "FLOAT" and isinstance(value, float) and not math.isfinite(value):
+        raise RunError(f"--set {target}: {text!r} is not a number")
     # ComfyUI would read any text as true, and cut 2.5 steps down to 2.
     if kind == "BOOLEAN" and value not in (True, False):
         raise RunError(f"--set {target}: {text!r} is neither true nor false")
     if kind == "INT" and isinstance(value, float) and not value.is_integer():
         raise RunError(f"--set {target}: {text!r} is not a whole number")
-    return value
+    return int(value) if kind == "INT" and isinstance(value, float) else value
 
 
 def _find(workflow: Workflow, target: str) -> Place:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,10 +14,9 @@ from .assignments import assign
 from .connection import Connection
 from .model_names import match_separators
 from .node_types import NodeTypes
-from .saved_copy import with_changes
-from .ui_form import to_prompt
+from .ui_form import convert, stored, to_prompt
 from .uploads import Uploader
-from .workflow import Place, Workflow
+from .workflow import Place, RunError, Workflow
 
 
 class Job(NamedTuple):
@@ -30,8 +30,9 @@ class Batch:
     def __init__(self, given: source.Source, arguments: argparse.Namespace, connection: Connection) -> None:
         self._source = given
         self._types = types = NodeTypes(connection)
-        self._original = given.prompt or to_prompt(given.saved or {}, types.object_info)
-        self.workflow = copy.deepcopy(self._original)
+        self._converted = None if given.prompt else convert(given.saved or {}, types.object_info)
+        self.workflow = copy.deepcopy(self._converted.prompt if self._converted else given.prompt or {})
+        self._count: int = arguments.count or 1
 
         # Notes and bypassed nodes have ids too.
         saved_ids = [str(node.get("id")) for node in (given.saved or {}).get("nodes", ()) if isinstance(node, dict)]
@@ -44,7 +45,7 @@ class Batch:
             patches.set_on_patches(self.workflow, "sparsity", arguments.sparsity)
         if arguments.forecast is not None:
             patches.set_forecast(self.workflow, arguments.forecast, types)
-        assigned = {assign(self.workflow, assignment, types) for assignment in arguments.set}
+        self._assigned = assigned = {assign(self.workflow, assignment, types) for assignment in arguments.set}
         modes = [self.workflow[node_id]["inputs"].get("mode") for node_id in patches.patch_ids(self.workflow)]
         if arguments.sparsity is not None and "sla" not in modes:
             note("--sparsity only applies in mode sla")
@@ -55,7 +56,9 @@ class Batch:
         else:
             downloads.check_folder(arguments.output)
         match_separators(self.workflow, types)
-        self._seeds = seeds.plan(self.workflow, types, arguments.count, assigned) if arguments.count else [{}]
+        self._seeds = seeds.plan(self.workflow, types, assigned) if arguments.count else {}
+        if self._count > 1 and not (self._seeds or (self._converted and self._converted.choices - assigned)):
+            raise RunError("--count needs a seed to change, and this workflow has none: every run would give the same")
 
         # Last, so that a mistake on the command line leaves nothing on the server.
         uploader = Uploader(None if arguments.dry_run else connection, types, arguments.workflow.parent)
@@ -63,10 +66,13 @@ class Batch:
         self.uploads = uploader.uploaded
 
     def __iter__(self) -> Iterator[Job]:
-        for chosen in self._seeds:
+        for _ in range(self._count):
+            chosen = {place: next(values) for place, values in self._seeds.items()}
             prompt = copy.deepcopy(self.workflow)
             for (node_id, name), seed in chosen.items():
                 prompt[node_id]["inputs"][name] = seed
+            if self._converted:
+                self._converted.work_out_texts(prompt, self._assigned)
             yield Job(prompt, self._options(prompt), chosen)
 
     def _options(self, prompt: Workflow) -> dict[str, Any]:
@@ -75,6 +81,24 @@ class Batch:
         if not saved:
             return options
         extra_data = options.get("extra_data", {})
-        workflow = with_changes(saved, self._original, prompt, self._types)
-        pnginfo = (extra_data.get("extra_pnginfo") or {}) | {"workflow": workflow}
+        pnginfo = dict(extra_data.get("extra_pnginfo") or {})
+        pnginfo["workflow"] = saved if prompt == self._source.prompt else self._saved_as(saved, prompt)
+        if pnginfo["workflow"] is None:
+            del pnginfo["workflow"]
+            note("the outputs will hold this workflow in API form only, because its layout cannot show the changes")
         return options | {"extra_data": extra_data | {"extra_pnginfo": pnginfo}}
+
+    def _saved_as(self, saved: dict[str, Any], prompt: Workflow) -> dict[str, Any] | None:
+        with contextlib.suppress(RunError):
+            object_info = self._types.object_info
+            if given := self._source.prompt:
+                # The editor also sends what its previews and buttons hold, which no conversion gives.
+                converted = to_prompt(saved, object_info)
+                prompt = copy.deepcopy(prompt)
+                for node_id in given.keys() & converted.keys():
+                    inputs = prompt[node_id]["inputs"]
+                    for name in given[node_id]["inputs"].keys() - converted[node_id]["inputs"].keys():
+                        if inputs[name] == given[node_id]["inputs"][name]:
+                            del inputs[name]
+            return stored.matching(saved, prompt, object_info)
+        return None

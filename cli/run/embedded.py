@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import BinaryIO
 
 from .workflow import RunError
@@ -20,21 +21,31 @@ CONTAINERS = {
 """By FFmpeg's name for it, how a file starts. Standard input has no suffix, and a download may have a wrong one."""
 
 
+def is_media(start: bytes) -> bool:
+    return bool(IMAGE.match(start) or _container(start))
+
+
+def _container(start: bytes) -> str | None:
+    kinds = (kind for kind, magic in CONTAINERS.items() if re.match(magic, start, re.DOTALL))
+    return None if start[:16].lstrip().startswith(b"{") else next(kinds, None)
+
+
 def read_tags(file: BinaryIO, name: str) -> dict[str, str] | None:
     """The keys are in lower case. None for a file of another kind."""
     start = file.read(16)
     file.seek(0)
-    container = next((kind for kind, magic in CONTAINERS.items() if re.match(magic, start, re.DOTALL)), None)
+    container = _container(start)
     try:
         if IMAGE.match(start):
             tags = _image_tags(file, name)
-        elif container and not start.lstrip().startswith(b"{"):
+        elif container:
             tags = _container_tags(file, name, container)
         else:
             return None
     except ImportError:
         package = "av" if container else "Pillow"
-        raise RunError(f"reading {name} needs {package}: use ComfyUI's Python, or run pip install {package}") from None
+        remedy = f"use ComfyUI's Python, or run {sys.executable} -m pip install {package}"
+        raise RunError(f"reading {name} needs {package}: {remedy}") from None
     return {key.lower(): text for key, text in tags.items() if isinstance(key, str) and isinstance(text, str)}
 
 

@@ -7,7 +7,19 @@ from typing import Any
 
 from ..progress import note
 from .node_types import NodeTypes
-from .workflow import PATCH, PATCH_FORMAT_1, Place, RunError, Workflow, all_inputs, label, new_ids, source_of, upstream
+from .workflow import (
+    PATCH,
+    PATCH_FORMAT_1,
+    Place,
+    RunError,
+    Workflow,
+    all_inputs,
+    downstream,
+    label,
+    new_ids,
+    source_of,
+    upstream,
+)
 
 PATCH_TYPES = (PATCH, "AttentionPatchRaylight")
 REPORT = "AttentionPatchReport"
@@ -50,8 +62,9 @@ def ensure_patched(
     patches = set(patch_ids(workflow))
     sampled = _sampled_models(workflow, types)
     if any(source_of(workflow, value) in patches for _, _, value in all_inputs(workflow)):
+        patched = downstream(workflow, patches)
         for node_id, name in sampled:
-            if patches.isdisjoint(upstream(workflow, workflow[node_id]["inputs"][name])):
+            if source_of(workflow, workflow[node_id]["inputs"][name]) not in patched:
                 note(f"{option} does not reach node {label(workflow, node_id)}, whose {name} has no Attention Patch")
         return
     if not sampled:

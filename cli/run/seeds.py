@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import secrets
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from .node_types import NodeTypes
-from .workflow import Place, RunError, Workflow, all_inputs, source_of, upstream
+from .workflow import Place, Workflow, all_inputs, downstream, source_of, users
 
 MAX_FRESH_SEED = 2**31 - 1
 """Some nodes declare a wider range than the library behind them takes."""
 
 
-def plan(workflow: Workflow, types: NodeTypes, count: int, assigned: Collection[Place]) -> list[dict[Place, int]]:
-    """Each run's seeds. They count up from a random number, or from the one that `--set` gave."""
-    places = _seed_places(workflow, types)
-    if not places and count > 1:
-        raise RunError("--count needs a seed to change, and this workflow has none: every run would give the same")
-    runs: list[dict[Place, int]] = [{} for _ in range(count)]
+def plan(workflow: Workflow, types: NodeTypes, assigned: Collection[Place]) -> dict[Place, Iterator[int]]:
+    """Each seed's values, run after run. They count up from a random number, or from the one that `--set` gave."""
+    planned: dict[Place, Iterator[int]] = {}
     # Seeds that were equal stay equal, as those of two experts that share a video's steps often are.
     groups = defaultdict(list)
-    for node_id, name in places:
+    for node_id, name in _seed_places(workflow, types):
         groups[(node_id, name) in assigned, str(workflow[node_id]["inputs"][name])].append((node_id, name))
     for (is_assigned, _), group in groups.items():
         declared = [types.input(workflow[node_id]["class_type"], name).options for node_id, name in group]
@@ -33,31 +31,34 @@ def plan(workflow: Workflow, types: NodeTypes, count: int, assigned: Collection[
         if first is None:
             highest = min(highest, lowest + MAX_FRESH_SEED)
             first = lowest + secrets.randbelow(highest - lowest + 1)
-        seed = first
-        for seeds in runs:
-            seeds.update(dict.fromkeys(group, seed))
-            seed = seed + 1 if seed < highest else lowest
-    return runs
+        planned |= {place: _counting(first, lowest, highest) for place in group}
+    return planned
+
+
+def _counting(seed: int, lowest: int, highest: int) -> Iterator[int]:
+    while True:
+        yield seed
+        seed = seed + 1 if seed < highest else lowest
 
 
 def _seed_places(workflow: Workflow, types: NodeTypes) -> list[Place]:
     places: list[Place] = []
     computed: list[Place] = []
+    users_of = users(workflow)
+    primitive_input = functools.cache(lambda source: _primitive_input(workflow, types, source, users_of[source]))
     for node_id, name, value in all_inputs(workflow):
         if not _is_seed(workflow, types, node_id, name):
             continue
         source = source_of(workflow, value)
         if source is None:
             places.append((node_id, name))
-        elif primitive := _primitive_input(workflow, types, source):
+        elif primitive := primitive_input(source):
             places.append((source, primitive))
         else:
             computed.append((node_id, name))
     # A seed that is worked out from another one follows it. Any other gets a number in the place of its link.
-    holders = {node_id for node_id, _ in places}
-    for node_id, name in computed:
-        if holders.isdisjoint(upstream(workflow, workflow[node_id]["inputs"][name])):
-            places.append((node_id, name))
+    following = downstream(workflow, (node_id for node_id, _ in places))
+    places += [(node_id, name) for node_id, name in computed if workflow[node_id]["inputs"][name][0] not in following]
     return list(dict.fromkeys(places))
 
 
@@ -70,17 +71,15 @@ def _is_seed(workflow: Workflow, types: NodeTypes, node_id: str, name: str) -> b
     return is_number and kind in ("INT", "")
 
 
-def _primitive_input(workflow: Workflow, types: NodeTypes, source: str) -> str | None:
+def _primitive_input(workflow: Workflow, types: NodeTypes, source: str, fed: list[Place]) -> str | None:
     """The input of a node that only holds a number, unless that number is also a size, a count of steps or such."""
     inputs = workflow[source]["inputs"]
     numbers = [name for name, value in inputs.items() if _whole_number(value) is not None]
     if len(numbers) != 1 or any(source_of(workflow, value) for value in inputs.values()):
         return None
-    for node_id, name, value in all_inputs(workflow):
-        if source_of(workflow, value) == source:
-            highest = types.input(workflow[node_id]["class_type"], name).options.get("max", MAX_FRESH_SEED)
-            if highest < MAX_FRESH_SEED:
-                return None
+    for node_id, name in fed:
+        if types.input(workflow[node_id]["class_type"], name).options.get("max", MAX_FRESH_SEED) < MAX_FRESH_SEED:
+            return None
     return numbers[0]
 
 

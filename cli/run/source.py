@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
 import json
+import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .embedded import read_tags
+from .embedded import is_media, read_tags
+from .limits import MAX_BYTES, Budget
 from .workflow import RunError, Workflow
 
 STANDARD_INPUT = Path("-")
@@ -33,15 +38,20 @@ class Source:
 
 def read(path: Path) -> Source:
     name = "standard input" if path == STANDARD_INPUT else str(path)
+    budget = Budget(f"as a workflow, {name}")
     try:
         with _open(path) as file:
             tags = read_tags(file, name)
-            stored = _parse(file.read(), name) if tags is None else tags
+            stored = _parse(file.read(MAX_BYTES + 1), name, budget) if tags is None else tags
     except OSError as error:
         raise RunError(f"{name} cannot be read: {error.strerror}") from None
     source = Source()
     problems: list[RunError] = []
-    _unwrap(stored, source, name, problems)
+    pending = [stored]
+    while pending:
+        pending += reversed(_unwrap(pending.pop(), source, name, budget, problems))
+    # Past a limit, the half that was read must not run in the place of the whole.
+    budget.spend(nodes=len(source.prompt or ()))
     if source.prompt or source.saved:
         return source
     if problems:
@@ -56,37 +66,47 @@ def read(path: Path) -> Source:
     raise RunError(f"{name} is not a workflow: it must be a JSON object of nodes, or a request that holds one")
 
 
-def _open(path: Path) -> BinaryIO:
-    """A clip is not read whole, unless it comes through a pipe, where nothing can be skipped."""
-    if path == STANDARD_INPUT:
-        return io.BytesIO(sys.stdin.buffer.read())
-    return path.open("rb") if path.is_file() else io.BytesIO(path.read_bytes())
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[BinaryIO]:
+    """A clip's tags may come last, so one from a pipe goes to the disk first."""
+    with contextlib.nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
+        if path != STANDARD_INPUT and file.seekable():
+            yield file
+        elif len(start := file.read(MAX_BYTES + 1)) <= MAX_BYTES or not is_media(start):
+            yield io.BytesIO(start)
+        else:
+            with tempfile.TemporaryFile() as copy:
+                copy.write(start)
+                shutil.copyfileobj(file, copy)
+                copy.seek(0)
+                yield copy
 
 
-def _parse(content: bytes | str, name: str) -> Any:
+def _parse(content: bytes | str, name: str, budget: Budget) -> Any:
     try:
-        # From bytes, json works out UTF-8, UTF-16 and a byte-order mark by itself.
-        return json.loads(content)
+        return budget.parse(content)
     except UnicodeDecodeError:
         raise RunError(f"{name} is no image, clip or text that can be read. If it is JSON, save it as UTF-8") from None
     except json.JSONDecodeError as error:
         cause = f"{error.msg} at line {error.lineno}, column {error.colno}" if content.strip() else "it is empty"
         raise RunError(f"{name} is not valid JSON: {cause}") from None
-    except RecursionError:
-        raise RunError(f"{name} is not a workflow: its JSON is nested too deeply") from None
+    except ValueError:
+        raise RunError(f"{name} holds a number with too many digits") from None
 
 
-def _unwrap(value: Any, source: Source, name: str, problems: list[RunError]) -> None:
-    """Fills `source` with the first workflow of each form. `problems` matter only if there is none."""
+def _unwrap(value: Any, source: Source, name: str, budget: Budget, problems: list[RunError]) -> list[Any]:
+    """Gives `source` the first workflow of each form, or returns where to look next.
+
+    `problems` matter only if there is none.
+    """
     # Replicate takes the workflow as a string, and VideoHelperSuite encodes the prompt twice.
-    while isinstance(value, str) and value.lstrip().startswith(("{", '"')):
+    if isinstance(value, str) and value.lstrip().startswith(("{", '"')):
         try:
-            value = _parse(value, f"the workflow inside {name}")
+            return [_parse(value, f"the workflow inside {name}", budget)]
         except RunError as error:
             problems.append(error)
-            return
     if not isinstance(value, dict):
-        return
+        return []
     if isinstance(value.get("nodes"), list):
         source.saved = source.saved or value
     elif any(isinstance(node, dict) and "class_type" in node for node in value.values()):
@@ -94,8 +114,8 @@ def _unwrap(value: Any, source: Source, name: str, problems: list[RunError]) -> 
     else:
         _read_options(value, source, name)
         _read_attachments(value, source, name)
-        for key in WRAPPERS:
-            _unwrap(value.get(key), source, name, problems)
+        return [value[key] for key in WRAPPERS if key in value]
+    return []
 
 
 def _checked(prompt: dict[str, Any], name: str) -> Workflow:

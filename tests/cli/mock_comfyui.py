@@ -24,7 +24,7 @@ NODES = {
     "CFGGuider": declaration("GUIDER", model=["MODEL"]),
     "BasicScheduler": declaration("SIGMAS", model=["MODEL"], steps=["INT"]),
     "PrimitiveInt": declaration("INT", value=ANY_SEED),
-    "CLIPTextEncode": declaration("CONDITIONING", text=["STRING", {"multiline": True}]),
+    "CLIPTextEncode": declaration("CONDITIONING", text=["STRING", {"multiline": True, "dynamicPrompts": True}]),
     "LoadImage": declaration("IMAGE", image=[["example.png"], {"image_upload": True}]),
     "VHS_LoadVideo": declaration("IMAGE", video=[[]]),
     "Save": declaration(filename_prefix=["STRING"]) | {"output_node": True},

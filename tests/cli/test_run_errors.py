@@ -6,6 +6,8 @@ import json
 import socket
 import sys
 import threading
+import tracemalloc
+import types
 
 import pytest
 from mock_comfyui import node, sampling
@@ -28,6 +30,12 @@ def plain_image(kind):
         (b"", [], "not valid JSON: it is empty"),
         ('{"é": 1}'.encode("cp1252"), [], "save it as UTF-8"),
         ([], [], "not a workflow"),
+        (b'{"1": {"class_type": "A", "inputs": {"a": %s}}}' % (b"[" * 600 + b"]" * 600), [], "100 levels of JSON"),
+        ({"input": '{"a":' * 100_000}, [], "100 levels of JSON"),
+        (b"[" + b"0," * 10**6 + b"0]", [], "1,000,000 values"),
+        (dict.fromkeys(range(10_001), node("A")), [], "10,000 nodes"),
+        (b"[" + b"9" * 5000 + b"]", [], "too many digits"),
+        (sampling(x=node("AttentionPatch")), ["--set", "x.sparsity=nan"], "is not a number"),
         ({"1": {"inputs": {}}}, [], "'1' has no class_type"),
         (sampling(x={"inputs": {}}), [], "'x' has no class_type"),
         ({"input": {"prompt": "a fox"}}, [], "not a workflow"),
@@ -65,6 +73,18 @@ def test_a_number_that_makes_no_sense(run, capsys, flag):
     with pytest.raises(SystemExit, match="2"):
         run(sampling(), flag)
     assert f"argument {flag.partition('=')[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_piped", [False, True])
+def test_a_model_given_by_mistake_is_not_read_to_its_end(capsys, tmp_path, monkeypatch, is_piped):
+    with (tmp_path / "wan.safetensors").open("w+b") as model:
+        model.truncate(3 << 30)
+        monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(buffer=model))
+        tracemalloc.start()
+        code = main(["run", "-" if is_piped else model.name, "--server", "unused://"])
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert code == 1 and "past the limit of 64 MB" in capsys.readouterr().err and peak < 1 << 28
 
 
 def test_a_missing_file(server, capsys, tmp_path):

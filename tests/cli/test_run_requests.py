@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from mock_comfyui import NODES, declaration, node, sampling, saving
 
+from attention_patch.cli.run.ui_form import to_prompt
+
 PROMPT = sampling()
 
 
@@ -183,6 +185,52 @@ def test_count_gives_fresh_seeds_and_keeps_equal_ones_equal(run, server):
     assert all(prompt["linked"] == nodes["linked"] for prompt in server.prompts)
     result = json.loads(out)
     assert [each["seeds"]["2.seed"] for each in result["runs"]] == seeds[:3] and len(set(result["files"])) == 3
+
+
+def saved_from_the_ui(*nodes):
+    return {"nodes": [{"id": at, "type": kind, "widgets_values": values} for at, (kind, *values) in enumerate(nodes)]}
+
+
+def test_each_run_of_a_batch_works_out_its_texts_and_stores_them(run, server, monkeypatch):
+    monkeypatch.setitem(NODES, "Noise", declaration("NOISE", seed=["INT", {}]))
+    colours = "{" + "|".join(map(str, range(1000))) + "}"
+    saved = saved_from_the_ui(*[("CLIPTextEncode", colours)] * 2, ("Noise", 5, "randomize"), ("Save", "%Noise.seed%"))
+    assert run(saved, "--count", "6", "--set", "1.text={as|typed}")[0] == 0
+    assert len({prompt["0"]["inputs"]["text"] for prompt in server.prompts}) > 2
+    for body in server.posted["prompt"]:
+        _, typed, noise, save = (entry["inputs"] for entry in body["prompt"].values())
+        assert (typed["text"], save["filename_prefix"]) == ("{as|typed}", str(noise["seed"]))
+        stored = body["extra_data"]["extra_pnginfo"]["workflow"]
+        assert to_prompt(stored, NODES) == body["prompt"] and stored["nodes"][2]["widgets_values"][1] == "randomize"
+
+
+@pytest.mark.parametrize(("kind", "is_stored"), [("Save", True), ("workflow>Group", False)])
+def test_an_output_of_the_editor_never_passes_on_a_stale_workflow(run, server, kind, is_stored):
+    both = {"prompt": {"0": node("Save", filename_prefix="a", preview="")}, "workflow": saved_from_the_ui((kind, "a"))}
+    run(both)
+    _, _, err = run(both, "--set", "0.filename_prefix=b")
+    unchanged, changed = (body["extra_data"]["extra_pnginfo"] for body in server.posted["prompt"])
+    assert unchanged == {"workflow": both["workflow"]} and ("API form only" in err) != is_stored
+    assert changed == ({"workflow": saved_from_the_ui((kind, "b"))} if is_stored else {})
+
+
+@pytest.mark.parametrize(
+    ("declared", "before", "text", "wanted"),
+    [
+        ([["auto", 256, 512]], "auto", "512", 512),
+        ([["auto", 256, 512]], 256, "auto", "auto"),
+        (["COMBO", {"options": ["1", "2"]}], ["1", 0], "2", "2"),
+        ([[0.5, 1.0]], "0.5", "1.0", 1.0),
+        (["INT"], "5", "007", 7),
+        (["FLOAT"], 1, ".5", 0.5),
+        (["BOOLEAN"], "true", "False", False),
+        (["STRING"], ["1", 0], "512", "512"),
+    ],
+)
+def test_set_gives_the_type_that_the_server_declares(run, server, monkeypatch, declared, before, text, wanted):
+    monkeypatch.setitem(NODES, "Any", declaration(value=declared))
+    assert run({"1": node("Any", value=before)}, "--set", f"1.value={text}")[0] == 0
+    assert repr(server.prompts[0]["1"]["inputs"]["value"]) == repr(wanted)
 
 
 def test_count_starts_from_a_seed_that_was_set_and_wraps(run, server):

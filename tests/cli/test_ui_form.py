@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from attention_patch.cli.run.ui_form import to_prompt
+from attention_patch.cli.run.ui_form import convert, stored, to_prompt
 from attention_patch.cli.run.workflow import RunError
 
 MUTED, BYPASSED = 2, 4
@@ -329,6 +329,91 @@ def test_a_graph_that_cannot_run_is_refused(saved, words):
 
 def test_a_faulty_node_that_no_output_needs_is_left_out():
     assert inputs_of(saving(node(2, "Webcam"), node(3, "A pack's label"), LOAD)).keys() == {"1", "9"}
+
+
+def patched(prompt, user):
+    prompt["20"] = {"class_type": "Blend", "inputs": {"first": prompt[user]["inputs"]["image"], "second": ["1", 0]}}
+    prompt[user]["inputs"]["image"] = ["20", 0]
+
+
+def setting(node_id, **inputs):
+    return lambda prompt: prompt[node_id]["inputs"].update(inputs)
+
+
+def chain(*nodes):
+    return saving(LOAD, node(30, "Note", ["Mine"]), *nodes, subgraphs=[PROMOTING])
+
+
+SAMPLE = node(3, "Sample", VALUES, {"image": 1})
+TWICE = chain(node(2, "Inner", [8], {"image": 1}), node(3, "Inner", [], {"image": 2}))
+SHARED = chain(
+    node(2, "PrimitiveNode", [30, "fixed"]),
+    node(3, "Sample", VALUES, {"image": 1, "steps": 2}),
+    node(4, "Sample", VALUES, {"image": 3, "steps": 2}),
+)
+
+
+@pytest.mark.parametrize(
+    ("saved", "change", "keeps_its_nodes"),
+    [
+        (chain(SAMPLE), setting("3", text="{a|b} on http://x/*.png"), True),
+        (chain(node(3, "Sample", [7], {"image": 1})), setting("3", fast=False), True),
+        (chain(node(3, "Sample", [7, "fixed", 4, "{red|red}"], {"image": 1})), setting("3"), True),
+        (chain(node(3, "Encode", ["auto", 24])), setting("3", **{"codec": "h264", "codec.crf": 9}), True),
+        (chain(node(3, "VHS_LoadVideo", {"force_size": "256x?"})), setting("3", custom_width=64), True),
+        (chain(node(3, "Power Lora Loader (rgthree)", [{}, LORA])), setting("3", lora_1=LORA | {"on": False}), True),
+        (chain(node(3, "AttentionPatch", ["sla", 0.2])), setting("3", forecast=0.5), True),
+        (chain(proxying(3, "Inner", [], ("-1", "count"), ("5", "seed"))), setting("3:5", seed=1), True),
+        (chain(SAMPLE), lambda prompt: patched(prompt, "3"), True),
+        (SHARED, setting("4", steps=5), True),
+        (TWICE, setting("3:5", steps=5), True),
+        (TWICE, setting("3:5", seed=5), False),
+        (TWICE, lambda prompt: patched(prompt, "3:5"), False),
+    ],
+)
+def test_the_stored_copy_converts_to_what_ran(saved, change, keeps_its_nodes):
+    before = copy.deepcopy(saved)
+    change(prompt := to_prompt(saved, OBJECT_INFO))
+    copied = stored.matching(saved, prompt, OBJECT_INFO)
+    assert inputs_of(copied) == {node_id: entry["inputs"] for node_id, entry in prompt.items()}
+    assert not convert(copied, OBJECT_INFO).choices and saved == before
+    was, now = ({each["id"] for each in workflow["nodes"]} for workflow in (saved, copied))
+    assert 30 in now and (was <= now) == keeps_its_nodes
+
+
+def test_no_copy_is_stored_that_would_differ():
+    saved = chain(node(3, "Forced", [3]))
+    setting("3", text="for a socket")(prompt := to_prompt(saved, OBJECT_INFO))
+    assert stored.matching(saved, prompt, OBJECT_INFO) is None
+
+
+def nested(levels, instances, *innermost):
+    def level(number):
+        return subgraph(f"S{number}", [], *(node(at, f"S{number + 1}") for at in range(instances)))
+
+    return saving(node(1, "S0"), subgraphs=[*map(level, range(levels)), subgraph(f"S{levels}", [], *innermost)])
+
+
+def sharing(kind, text, user):
+    return graph(node(0, kind, [text]), *(copy.deepcopy(user) | {"id": at} for at in range(1, 100)))
+
+
+@pytest.mark.parametrize(
+    ("saved", "limit"),
+    [
+        (lambda: nested(16, 2, LOAD), "10,000 nodes"),
+        (lambda: nested(24, 1, LOAD), "20 levels of subgraph"),
+        (lambda: nested(7, 2, node(1, "Load", ["x" * 2**20])), "64 MB"),
+        (lambda: nested(7, 2, node(1, "Load", [[0] * 10**4])), "1,000,000 values"),
+        (lambda: sharing("PrimitiveNode", "x" * 2**20, node(1, "Sample", [], {"image": None, "text": 0})), "64 MB"),
+        (lambda: sharing("Load", "x" * 2**20, node(1, "Save", ["%Load.image%"], {"image": 0})), "64 MB"),
+        (lambda: saving(node(1, "S"), subgraphs=[subgraph("S", map(str, range(1001)), LOAD)]), "1,000 inputs"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_small_file_that_would_expand_too_far_is_refused(saved, limit):
+    with pytest.raises(RunError, match=f"past the limit of {limit}"):
+        to_prompt(saved(), OBJECT_INFO)
 
 
 def places(part):

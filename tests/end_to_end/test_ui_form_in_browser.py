@@ -8,7 +8,10 @@ from editor import QUIET_SETTINGS, editing
 from host import ON_SERVER, WORKFLOWS, needs, ui_form
 from release_surface import RECORDED
 
-from attention_patch.cli.run.ui_form import to_prompt
+from attention_patch.cli.run import patches, sweeps
+from attention_patch.cli.run.node_types import NodeTypes
+from attention_patch.cli.run.ui_form import stored, to_prompt
+from attention_patch.cli.run.workflow import all_inputs
 from tools.comfyui.web_packages import official_templates
 
 RELEASED = sorted((RECORDED / "workflows").glob("*.json"))
@@ -27,8 +30,8 @@ BYPASSED = 4
 
 
 class Comparison:
-    def __init__(self, front_end, editor, object_info):
-        self.front_end, self.editor, self.object_info = front_end, editor, object_info
+    def __init__(self, front_end, editor, types):
+        self.front_end, self.editor, self.types, self.object_info = front_end, editor, types, types.object_info
 
     def load(self, saved):
         self.editor.do("await app.loadGraphData(a[0], true, false, 'test', {skipAssetScans: true});", saved)
@@ -59,7 +62,7 @@ def comparison(request, browser, front_end):
     with editing(browser, comfyui) as editor:
         # Drawing would take most of the time.
         editor.open().do("app.canvas.pause_rendering = true;")
-        yield Comparison(request.param, editor, comfyui.ask("/object_info"))
+        yield Comparison(request.param, editor, NodeTypes(comfyui))
 
 
 @pytest.mark.parametrize("name", WORKFLOWS)
@@ -89,6 +92,23 @@ def test_an_official_template_with_every_third_node_of_its_subgraph_bypassed(com
         node["mode"] = BYPASSED
     comparison.load(saved)
     comparison.check()
+
+
+@pytest.mark.parametrize(
+    ("name", "adds_nodes"),
+    [("video_wan_vace_outpainting", True), ("video_ltx2_t2v", False), ("video_wan2_2_14B_i2v", True)],
+    ids=["top graph", "promoted values", "unpacked"],
+)
+def test_the_copy_in_the_outputs_opens_as_what_ran(comparison, name, adds_nodes):
+    prompt = to_prompt(official(name), comparison.object_info)
+    if adds_nodes:
+        sweeps.ensure_swept(prompt, comparison.types, [str(node["id"]) for node in official(name)["nodes"]])
+        patches.set_forecast(prompt, 0.5, comparison.types)
+    for node_id, key, value in all_inputs(prompt):
+        if key in ("seed", "noise_seed", "text") and not isinstance(value, list):
+            prompt[node_id]["inputs"][key] = "{a|b} on http://x/*.png" if key == "text" else value + 1
+    comparison.load(stored.matching(official(name), prompt, comparison.object_info))
+    assert comparison.check() == without_titles(prompt)
 
 
 def test_a_curve(comparison):

@@ -2,15 +2,16 @@
 
 The steps: read the JSON (saved), lay out the subgraphs (tree), give the saved values to the widgets (widgets,
 promoted), and write each node (entries) with its links followed to their source (links).
+`stored` goes the other way.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..workflow import RunError, Workflow
+from ..workflow import RunError, Workflow, upstream
 from . import scripts
-from .entries import entry
+from .entries import Entries
 from .promoted import promote
 from .tree import Node, lay_out
 from .widgets import restore
@@ -19,19 +20,23 @@ INSTALL = "Install the pack that has it, or open the workflow in ComfyUI, replac
 
 
 def to_prompt(saved: dict[str, Any], object_info: dict[str, Any]) -> Workflow:
+    return convert(saved, object_info).prompt
+
+
+def convert(saved: dict[str, Any], object_info: dict[str, Any]) -> Entries:
     """`object_info` is the server's answer to GET /object_info.
 
     Raises RunError for a node that cannot be converted faithfully. If no output needs that node, it is left out.
     """
-    root = lay_out(saved, object_info)
-    nodes = list(root.walk())
+    entries = Entries(lay_out(saved, object_info))
+    nodes = list(entries.root.walk())
     # Backwards, because an instance of a subgraph starts from the values inside it.
     for node in reversed(nodes):
         _restore(node)
 
     # As in the editor, only a subgraph at the top takes the nodes inside along when it is muted or bypassed.
     running = [node for node in nodes if node.is_on and node.top.is_on]
-    prompt: Workflow = {}
+    prompt = entries.prompt
     faults: dict[str, RunError] = {}
     outputs = []
     for node in running:
@@ -46,16 +51,22 @@ def to_prompt(saved: dict[str, Any], object_info: dict[str, Any]) -> Workflow:
         try:
             if node.fault:
                 raise node.fault
-            prompt[node.id] = entry(node, nodes)
+            entries.add(node)
         except RunError as fault:
             faults[node.id] = fault
-    _raise_if_needed(faults, outputs or list(faults), prompt)
+        # Running out of it is no fault of one node.
+        entries.budget.spend()
+    with_faulty: Workflow = prompt | {node_id: {"inputs": {}} for node_id in faults}
+    for node_id in upstream(with_faulty, *([output, 0] for output in outputs or faults)):
+        if node_id in faults:
+            raise faults[node_id]
     if not prompt:
         raise RunError("the workflow has no node to run: it is empty, or all of its nodes are muted or bypassed")
     for converted in prompt.values():
         inputs = converted["inputs"].items()
         converted["inputs"] = {name: value for name, value in inputs if not _is_link(value) or value[0] in prompt}
-    return prompt
+    entries.work_out_texts(prompt)
+    return entries
 
 
 def _restore(node: Node) -> None:
@@ -63,6 +74,7 @@ def _restore(node: Node) -> None:
         promote(node)
     elif node.type in scripts.VIRTUAL:
         node.widgets = dict(zip(["value"], node.saved.values, strict=False))
+        node.positions = {"value": 0}
     elif node.definition is None:
         node.fault = node.refusal("the server has no node of this type", INSTALL)
     else:
@@ -74,15 +86,6 @@ def _may_be_output(node: Node) -> bool:
     if node.definition is None:
         return any(slot.link is not None for slot in node.inputs)
     return bool(node.definition.get("output_node"))
-
-
-def _raise_if_needed(faults: dict[str, RunError], outputs: list[str], prompt: Workflow) -> None:
-    needed = list(outputs)
-    for node_id in needed:
-        if node_id in faults:
-            raise faults[node_id]
-        sources = (value[0] for value in prompt[node_id]["inputs"].values() if _is_link(value))
-        needed += [source for source in dict.fromkeys(sources) if source not in needed]
 
 
 def _is_link(value: object) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from .saved import BYPASSED, MUTED, SUBGRAPH_INPUTS, Input, Link
-from .scripts import GET, REROUTES, SET, VIRTUAL
+from .scripts import GET, REROUTES, VIRTUAL
 from .tree import Node, Scope
 
 RELINK = "Link it again in ComfyUI"
@@ -18,11 +18,9 @@ class Output:
     slot: int
 
 
-@dataclass
-class Promoted:
-    """The link ends at a widget of a subgraph's instance."""
-
-    value: Any
+class Widget(NamedTuple):
+    node: Node
+    name: str
 
 
 @dataclass(frozen=True)
@@ -33,8 +31,9 @@ class _Step:
     """What is wanted of the link, which decides the way through a bypassed node."""
 
 
-def source_of(node: Node, slot: Input) -> Output | Promoted | None:
-    step: _Step | Output | Promoted | None = _Step(node.scope, slot.link, slot.type)
+def source_of(node: Node, slot: Input) -> Output | Widget | None:
+    """A widget is that of a subgraph's instance."""
+    step: _Step | Output | Widget | None = _Step(node.scope, slot.link, slot.type)
     visited = set()
     while isinstance(step, _Step):
         if step in visited:
@@ -43,19 +42,23 @@ def source_of(node: Node, slot: Input) -> Output | Promoted | None:
         link = step.link
         host = step.scope.host
         if link is None:
-            return None
-        if host and link.origin == SUBGRAPH_INPUTS and link.slot < len(host.inputs):
+            step = None
+        elif (link, step.type) in step.scope.followed:
+            step = step.scope.followed[link, step.type]
+        elif host and link.origin == SUBGRAPH_INPUTS and link.slot < len(host.inputs):
             step = _outside(host, host.inputs[link.slot])
         elif link.origin in step.scope.nodes:
             step = _behind(step.scope.nodes[link.origin], link.slot, step.type)
         else:
             raise node.refusal(f"the link to its input {slot.name} comes from nowhere", RELINK)
+    for each in visited:
+        each.scope.followed[each.link, each.type] = step
     return step
 
 
-def _outside(host: Node, slot: Input) -> _Step | Promoted:
+def _outside(host: Node, slot: Input) -> _Step | Widget:
     if slot.link is None and slot.name in host.widgets:
-        return Promoted(host.widgets[slot.name])
+        return Widget(host, slot.name)
     return _Step(host.scope, slot.link, slot.type)
 
 
@@ -82,9 +85,8 @@ def _setter(getter: Node) -> Node:
     """KJNodes' Get reads the Set of the same name, in its own graph or in one around it."""
     name = getter.widgets.get("value")
     for scope in getter.scope.outward():
-        for node in scope.nodes.values():
-            if node.type == SET and node.widgets.get("value") == name:
-                return node
+        if setter := scope.setters.get(str(name)):
+            return setter
     raise getter.refusal(f"no Set node is named {name!r}", "Choose its name again in ComfyUI")
 
 

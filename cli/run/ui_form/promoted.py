@@ -31,6 +31,7 @@ def promote(host: Node) -> None:
 def _restore_values(host: Node) -> None:
     saved = host.saved
     values = saved.named_values or dict(zip(host.widgets, saved.values, strict=False))
+    host.positions = {name: index for index, name in enumerate(saved.named_values or host.widgets)}
     if len(saved.values) > len(values):
         host.fault = host.refusal(f"it has {len(saved.values)} saved values for {len(values)} widgets", CHECK_VALUES)
     host.widgets |= {name: value for name, value in (values | _set_aside(host)).items() if value is not None}
@@ -60,8 +61,7 @@ def _hand_down(host: Node, revealed: Input) -> None:
         return
     for node, slot in _fed_by(host, combo):
         name = slot.name + revealed.name.removeprefix(combo.name)
-        target = node.input(name) or node.add_input(name)
-        target.link = _link_from(host, revealed)
+        _connect(host, revealed, node, node.input(name) or node.add_input(name))
 
 
 def _restore_proxies(host: Node, proxies: list[Any]) -> None:
@@ -78,6 +78,8 @@ def _restore_proxies(host: Node, proxies: list[Any]) -> None:
             case _:
                 raise host.refusal(f"{proxy!r:.60} does not name a promoted widget")
         value = host.saved.values[index] if index < len(host.saved.values) else None
+        if holder is host and name in host.widgets:
+            host.positions[name] = index
         if value is not None and name in holder.widgets:
             holder.widgets[name] = value
 
@@ -88,10 +90,9 @@ def _holder(host: Node, node: Node, name: str) -> tuple[Node, str]:
     if slot and slot.link is None and name in node.widgets:
         added = host.add_input(f"{node.saved.id}: {name}")
         host.widgets[added.name] = node.widgets[name]
-        slot.link = _link_from(host, added)
-    for port in host.inputs:
-        if (node, slot) in _fed_by(host, port):
-            return host, port.name
+        _connect(host, added, node, slot)
+    if slot and slot.link and slot.link.origin == SUBGRAPH_INPUTS and slot.link.slot < len(host.inputs):
+        return host, host.inputs[slot.link.slot].name
     return node, name
 
 
@@ -110,8 +111,14 @@ def _nested_name(host: Node, proxied: str, owner: list[Any]) -> str:
 def _fed_by(host: Node, port: Input) -> list[tuple[Node, Input]]:
     """What an input of an instance is linked to inside, in the order in which the links were made."""
     link = _link_from(host, port)
-    fed = [(node, slot) for node in host.inner_nodes.values() for slot in node.inputs if slot.link == link]
+    fed = [(node, slot) for node, slot in host.inner.users[link] if slot.link == link] if host.inner else []
     return sorted(fed, key=lambda pair: pair[1].link.rank if pair[1].link else 0)
+
+
+def _connect(host: Node, port: Input, node: Node, slot: Input) -> None:
+    link = _link_from(host, port)
+    node.scope.users[link].append((node, slot))
+    slot.link = link
 
 
 def _link_from(host: Node, port: Input) -> Link:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ..workflow import RunError
+from ..limits import count_values
+from ..workflow import RunError, is_number
 
 MUTED = 2
 BYPASSED = 4
@@ -39,6 +41,7 @@ class Input:
 
 @dataclass
 class SavedNode:
+    raw: dict[str, Any]
     id: str
     type: str
     title: str
@@ -52,9 +55,17 @@ class SavedNode:
     prompt_id: str
     """Differs from `id` where another graph of the workflow has used that id."""
 
+    @functools.cached_property
+    def size(self) -> tuple[int, int]:
+        """In bytes, and in values."""
+        text = json.dumps(self.raw)
+        return len(text), count_values(text)
+
 
 @dataclass
 class Graph:
+    raw: dict[str, Any]
+    """A part of a copy of the file's JSON."""
     name: str
     nodes: list[SavedNode]
     inputs: list[Input]
@@ -76,7 +87,7 @@ def read_graphs(saved: dict[str, Any]) -> tuple[Graph, dict[str, Graph]]:
 def _number(text: str) -> int | float:
     """To the editor, 1.0 and 1 are the same id."""
     number = float(text)
-    return int(number) if number.is_integer() else number
+    return int(number) if number.is_integer() and abs(number) < 1e21 else number
 
 
 def _definitions(graph: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -88,16 +99,16 @@ def _definitions(graph: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _graph(graph: dict[str, Any], owner: str) -> Graph:
     listed = (link for link in _field(graph, "links", list, owner) if link is not None)
     links = dict(_link(link, rank, owner) for rank, link in enumerate(listed))
-    nodes = [_node(node, links, owner) for node in _objects(graph, "nodes", owner)]
+    nodes = [read_node(node, links, owner) for node in _objects(graph, "nodes", owner)]
     inputs = [_input(port, links) for port in _objects(graph, "inputs", owner)]
     outputs = []
     for port in _objects(graph, "outputs", owner):
         link_ids = map(str, _field(port, "linkIds", list, owner))
         outputs.append(next((links[link_id] for link_id in link_ids if link_id in links), None))
-    return Graph(str(graph.get("name", "")), nodes, inputs, outputs)
+    return Graph(graph, str(graph.get("name", "")), nodes, inputs, outputs)
 
 
-def _node(node: dict[str, Any], links: dict[str, Link], graph: str) -> SavedNode:
+def read_node(node: dict[str, Any], links: dict[str, Link], graph: str) -> SavedNode:
     if not isinstance(node.get("id"), int | str):
         raise RunError(f"{graph} is damaged: a node of type {node.get('type')} has no id")
     node_id = str(node["id"])
@@ -106,6 +117,7 @@ def _node(node: dict[str, Any], links: dict[str, Link], graph: str) -> SavedNode
         raise RunError(f"node {node_id} of {graph} is damaged: it has no type")
     values, named_values = _values(node, owner)
     return SavedNode(
+        raw=node,
         id=node_id,
         type=node["type"],
         title=_field(node, "title", str, owner),
@@ -147,7 +159,7 @@ def _type(slot: dict[str, Any]) -> str:
 def _link(link: object, rank: int, owner: str) -> tuple[str, Link]:
     match link:
         case [link_id, origin, slot, *_] | {"id": link_id, "origin_id": origin, "origin_slot": slot}:
-            if str(slot).isdecimal():
+            if is_number(str(slot)):
                 return str(link_id), Link(str(origin), int(str(slot)), rank)
     raise RunError(f"{owner} is damaged: {link!r:.80} is not a link")
 
@@ -160,7 +172,7 @@ def _renumber(root: Graph, subgraphs: list[Graph], last_id: int) -> None:
             last_id += 1
             node.prompt_id = str(last_id)
         used.add(node.prompt_id)
-        if node.prompt_id.isdecimal():
+        if is_number(node.prompt_id):
             last_id = max(last_id, int(node.prompt_id))
 
 

@@ -7,9 +7,8 @@ from typing import Any
 from ..workflow import PATCH, PATCH_FORMAT_1
 from .declared import CONTROLS, Declared
 from .saved import Input
-from .tree import Node
+from .tree import SET, Node
 
-SET = "SetNode"
 GET = "GetNode"
 REROUTES = ("Reroute", "Reroute (rgthree)", SET)
 """Each hands on what it is given."""
@@ -120,6 +119,14 @@ def add_widgets(node: Node) -> None:
             if node.saved.properties.get("Show Strengths") == "Separate Model & Clip":
                 row["strengthTwo"] = 1 if clip_strength is None else clip_strength
             node.widgets[f"lora_{number}"] = row
+
+
+def surplus_of(node: Node) -> list[Any]:
+    """The reverse of `add_widgets`, for the rows of LoRAs."""
+    if node.type != POWER_LORA_LOADER:
+        return node.surplus
+    rows = (row for name, row in node.widgets.items() if name.startswith("lora_"))
+    return [next(rows) if isinstance(value, dict) and "lora" in value else value for value in node.surplus]
 
 
 def computed_inputs(node: Node, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..limits import MAX_SUBGRAPH_DEPTH, MAX_SUBGRAPH_INPUTS, Budget
 from ..workflow import RunError
+from .declared import Declared, declared_inputs
 from .saved import BYPASSED, MUTED, Graph, Input, Link, SavedNode, read_graphs
 
+SET = "SetNode"
 EXPORT = "Open the workflow in ComfyUI, save it with File > Export (API), and run that file"
 CHECK_VALUES = "It may have been saved with another version of the node. Open the workflow in ComfyUI and check it"
 
@@ -20,6 +25,22 @@ class Scope:
     graph: Graph
     host: Node | None
     nodes: dict[str, Node] = field(default_factory=dict)
+    followed: dict[tuple[Link | None, str], Any] = field(default_factory=dict)
+    """Where each link has led, by the type that was wanted of it."""
+
+    @functools.cached_property
+    def setters(self) -> dict[str, Node]:
+        """KJNodes' Set nodes, by name."""
+        return {str(node.widgets.get("value")): node for node in reversed(self.nodes.values()) if node.type == SET}
+
+    @functools.cached_property
+    def users(self) -> defaultdict[Link | None, list[tuple[Node, Input]]]:
+        """By where a link starts, the inputs that it ends at. The nodes must have been restored."""
+        found = defaultdict(list)
+        for node in self.nodes.values():
+            for slot in node.inputs:
+                found[slot.link].append((node, slot))
+        return found
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes.values():
@@ -44,10 +65,20 @@ class Node:
     inputs: list[Input] = field(default_factory=list)
     widgets: dict[str, Any] = field(default_factory=dict)
     """Values by name. A subgraph's instance has those of the widgets that were promoted to it."""
+    positions: dict[str, int] = field(default_factory=dict)
+    """Of a node that the server does not declare: each widget's place among the saved values."""
+    surplus: list[Any] = field(default_factory=list)
+    """The saved values that follow those of the declared widgets."""
     fault: RunError | None = None
     """Why it cannot be converted, which matters only if the run needs it."""
 
-    @property
+    @functools.cached_property
+    def declared(self) -> dict[str, Declared]:
+        definition = self.definition or {}
+        specs = declared_inputs(definition.get("input") or {}, definition.get("input_order"))
+        return {spec.name: spec for spec in specs}
+
+    @functools.cached_property
     def id(self) -> str:
         return f"{self.scope.host.id}:{self.saved.prompt_id}" if self.scope.host else self.saved.prompt_id
 
@@ -87,17 +118,27 @@ class Node:
 
 def lay_out(saved: dict[str, Any], object_info: dict[str, Any]) -> Scope:
     root, subgraphs = read_graphs(saved)
+    budget = Budget("with its subgraphs written out, the workflow")
 
     def place(graph: Graph, host: Node | None) -> Scope:
         scope = Scope(graph, host)
         for saved_node in graph.nodes:
             node = Node(saved_node, scope, object_info.get(saved_node.type))
+            budget.spend(*saved_node.size, nodes=1)
+            budget.spend(len(node.id))
             node.inputs = [replace(slot) for slot in saved_node.inputs]
             if scope.nodes.setdefault(saved_node.id, node) is not node:
                 raise node.refusal("another node has the same id")
             if subgraph := subgraphs.get(node.type):
                 if any(outer.graph is subgraph for outer in scope.outward()):
                     raise node.refusal(f"the subgraph {subgraph.name!r} contains itself", "Remove the node")
+                if len(list(scope.outward())) > MAX_SUBGRAPH_DEPTH:
+                    raise budget.refusal(f"{MAX_SUBGRAPH_DEPTH} levels of subgraph")
+                proxies = saved_node.properties.get("proxyWidgets")
+                listings = subgraph.inputs, saved_node.inputs, saved_node.named_values, proxies
+                if any(isinstance(each, list | dict) and len(each) > MAX_SUBGRAPH_INPUTS for each in listings):
+                    raise budget.refusal(f"{MAX_SUBGRAPH_INPUTS:,} inputs of one subgraph")
+                budget.spend(values=len(subgraph.inputs))
                 node.inner = place(subgraph, node)
                 # A saved instance leaves out the inputs that are widgets without a link.
                 links = {slot.name: slot.link for slot in saved_node.inputs}

@@ -1,14 +1,15 @@
-"""Gives a node's saved values to the widgets that the server declares, and refuses those that do not fit."""
+"""Gives a node's saved values to the widgets that the server declares, or refuses them; and saves them again."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..workflow import RunError
 from . import scripts
-from .declared import AUTOGROW, CONTROLS, DYNAMIC_COMBO, MATCH_TYPE, Declared, declared_inputs
+from .declared import AUTOGROW, CONTROLS, DYNAMIC_COMBO, MATCH_TYPE, Declared
 from .saved import Input
+from .text import escape_prompt
 from .tree import CHECK_VALUES, Node
 
 UPLOADS = ("image_upload", "video_upload", "animated_image_upload", "audio_upload")
@@ -21,10 +22,11 @@ Assigned = tuple[dict[str, Any], list[Any]]
 
 def restore(node: Node, definition: dict[str, Any]) -> None:
     """Sets the node's `widgets` and `inputs`, and its `fault` if it has one."""
-    declared = declared_inputs(definition.get("input") or {}, definition.get("input_order"))
+    declared = list(node.declared.values())
     values, surplus = _by_name(node, definition, declared) or _by_position(node, declared)
+    node.surplus = surplus
     values = scripts.migrate(node, values)
-    shown = list(_shown(declared, values))
+    shown = list(shown_inputs(declared, values))
     node.widgets = {spec.name: _value(spec, values) for spec in shown if spec.widget}
     if scripts.may_send(node, surplus):
         cause = f"the server has no input for its saved values {surplus!r:.80}, so its own script may build some"
@@ -35,12 +37,50 @@ def restore(node: Node, definition: dict[str, Any]) -> None:
     scripts.add_widgets(node)
 
 
-def _shown(declared: list[Declared], values: dict[str, Any]) -> Iterator[Declared]:
+def as_widget(value: Any, spec: Declared | None) -> Any:
+    """What a widget must hold for the editor to send this value."""
+    if isinstance(value, str) and spec and spec.options.get("dynamicPrompts"):
+        return escape_prompt(value)
+    return value.get("__value__", value) if isinstance(value, dict) else value
+
+
+def saved_values(node: Node) -> dict[str, Any]:
+    """The keys of the node's JSON that hold its `widgets`: the reverse of `restore`."""
+    saved = node.saved
+    if saved.named_values and not saved.values:
+        # The old size would override the two sides.
+        named = {name: value for name, value in saved.named_values.items() if name != "force_size"} | node.widgets
+        return {"widgets_values": named, "widgets_values_named": named}
+    values = list(saved.values) if node.positions else []
+    for name, index in node.positions.items():
+        values += [None] * (index + 1 - len(values))
+        values[index] = node.widgets.get(name, values[index])
+    controls = (value for value in saved.values if value in CONTROLS)
+    for spec in shown_inputs(node.declared.values(), node.widgets):
+        if spec.widget not in (None, "IMAGECOMPARE"):
+            value = _value(spec, node.widgets)
+            companions = [next(controls, "fixed")] if spec.has_control else []
+            if spec.widget == "BOUNDING_BOX" and isinstance(value, dict):
+                companions = list(value.values())
+            values += [value, *(companions + [""] * spec.companions)[: spec.companions]]
+    values += ["image"] * _has_upload_button(node.declared.values()) + scripts.surplus_of(node)
+    if not saved.named_values:
+        return {"widgets_values": values}
+    # Where the names no longer fit, the list must do.
+    names = saved.named_values if len(saved.named_values) == len(values) else ()
+    return {"widgets_values": values, "widgets_values_named": dict(zip(names, values, strict=False))}
+
+
+def _has_upload_button(declared: Iterable[Declared]) -> bool:
+    return any(spec.options.get(upload) for spec in declared for upload in UPLOADS)
+
+
+def shown_inputs(declared: Iterable[Declared], values: dict[str, Any]) -> Iterator[Declared]:
     """Lazy, so that a caller may fill in a combo's value before the inputs that depend on it are looked up."""
     for spec in declared:
         yield spec
         if spec.widget:
-            yield from _shown(spec.revealed_by(_value(spec, values)), values)
+            yield from shown_inputs(spec.revealed_by(_value(spec, values)), values)
 
 
 def _value(spec: Declared, values: dict[str, Any]) -> Any:
@@ -56,7 +96,7 @@ def _by_name(node: Node, definition: dict[str, Any], declared: list[Declared]) -
     named = node.saved.named_values or dict(zip(former_names, node.saved.values, strict=False))
     if not named:
         return None
-    shown = list(_shown(declared, named))
+    shown = list(shown_inputs(declared, named))
     known = {spec.name for spec in shown} | COMPANIONS
     surplus = [value for name, value in named.items() if name not in known]
     # A widget that was renamed still has its place.
@@ -69,7 +109,7 @@ def _by_name(node: Node, definition: dict[str, Any], declared: list[Declared]) -
 def _by_position(node: Node, declared: list[Declared]) -> Assigned:
     remaining = _without_placeholders(list(node.saved.values), declared)
     values: dict[str, Any] = {}
-    for spec in _shown(declared, values):
+    for spec in shown_inputs(declared, values):
         if not remaining:
             break
         if spec.widget in (None, "IMAGECOMPARE"):
@@ -82,7 +122,7 @@ def _by_position(node: Node, declared: list[Declared]) -> Assigned:
             cause = f'{companions[0]!r:.60} stands where the "control after generate" of {spec.name} belongs'
             node.fault = node.refusal(cause, CHECK_VALUES)
     # The upload button comes last.
-    if any(spec.options.get(upload) for spec in declared for upload in UPLOADS):
+    if _has_upload_button(declared):
         remaining = remaining[1:]
     return values, remaining
 
