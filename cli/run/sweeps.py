@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -24,15 +25,24 @@ def ensure_swept(workflow: Workflow, types: NodeTypes, reserved_ids: Iterable[st
     if not ends:
         raise RunError("--sweep has nothing to compare: no output node here gets decoded images from a patched model")
     # The longest way leads to the finished video, and not to a preview of an earlier stage.
-    earlier = set(upstream(workflow, *(x for _, link in ends for x in workflow[link[0]]["inputs"].values())))
-    latest = {link[0]: (user, link) for user, link in reversed(ends) if link[0] not in earlier}
-    user, images = max(
-        reversed(latest.values()), key=lambda end: len(list(upstream(workflow, end[1]))), default=ends[0]
-    )
+    depths = _depths(workflow)
+    user, images = max(ends, key=lambda end: depths[end[1][0]])
     audio = next(({"audio": link} for _, link in _nearest(workflow, types, patched, [user, *outputs], "AUDIO")), {})
     node_id = next(new_ids(workflow, reserved_ids))
     workflow[node_id] = {"class_type": SWEEP, "inputs": {"images": images, **audio, "settings": ""}}
     note(f"added an Attention Sweep as node {node_id}, after node {label(workflow, images[0])}")
+
+
+def _depths(workflow: Workflow) -> dict[str, int]:
+    """By node, the longest way that leads to it."""
+    sources = {key: [x[0] for x in node["inputs"].values() if source_of(workflow, x)] for key, node in workflow.items()}
+    depths: dict[str, int] = {}
+    try:
+        for node_id in graphlib.TopologicalSorter(sources).static_order():
+            depths[node_id] = 1 + max((depths[source] for source in sources[node_id]), default=0)
+    except graphlib.CycleError as error:
+        raise RunError(f"the links of node {label(workflow, error.args[1][0])} run in a circle") from None
+    return depths
 
 
 def _nearest(
