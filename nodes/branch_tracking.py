@@ -11,7 +11,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from . import host_patches, unpatched_warning
+from . import branch_guard, host_patches
 from .host_patches import Function
 from .models import branch_patches
 from .models.branch_patches import CARRIER, Carried, LoraPart
@@ -39,7 +39,7 @@ def attach(model: Any, branches: LinearBranches | None) -> None:
         model.set_attachments(ATTACHMENT, branches)
     else:
         model.remove_attachments(ATTACHMENT)
-    unpatched_warning.add_to(model)
+    branch_guard.add_to(model)
 
 
 # The wrappers keep ComfyUI's names for the arguments, because a caller may pass them as keywords.

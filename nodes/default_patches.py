@@ -113,10 +113,14 @@ def sampled_models(node: dict[str, Any]) -> list[str]:
     if kind is None or not links or node["class_type"] in (REPORT, COMPARE):
         return []
     outputs, is_bundle = list(map(str, kind.RETURN_TYPES)), "PIPE" in str(kind.RETURN_TYPES)
-    if not is_bundle and not any(output in SAMPLER_OUTPUTS for output in outputs):
+    is_sampler = is_bundle or any(output in SAMPLER_OUTPUTS for output in outputs)
+    if not is_sampler and set(outputs) - {"*"}:
         return []
     types = kind.INPUT_TYPES()
     declared = {**types.get("required", {}), **types.get("optional", {})}
+    # A node that expands into a sampler may save the result itself, or give it as any type.
+    if not is_sampler and not any(str(spec[0]) == "CONDITIONING" for spec in declared.values()):
+        return []
     # A node that hands the model on may only prepare a latent for the sampler after it.
     if "MODEL" in outputs and not is_bundle and "steps" not in declared:
         return []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import branch_tracking, default_patches, host_patches, sage_requests
+from . import branch_tracking, default_patches, host_patches, raylight_reset, sage_requests
 from .compare import AttentionPatchCompare
 from .loader import AttentionPatchLoader
 from .patch import AttentionPatch
@@ -23,6 +23,8 @@ class AttentionPatchExtension(ComfyExtension):
             default_patches.install()
         with host_patches.guarded("Exact attention for workflows that do not ask for Sage"):
             sage_requests.install()
+        with host_patches.guarded("Ending a patch in raylight's workers"):
+            raylight_reset.install()
         branch_tracking.install()
         return [
             AttentionPatch,

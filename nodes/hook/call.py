@@ -9,12 +9,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ...kernels.planner.plan import Refusal
 from ...runtime.request import Call
 from . import host, memory_compiler
 from .host import Attention
 
 HOST_KERNEL = "ComfyUI's attention"
 EARLIER_KERNEL = "the earlier attention node"
+SPARSE_LAYER = "the checkpoint sets this layer to comfy-kitchen's sparse kernel, which auto keeps"
 POSITIONAL = ("mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 Keywords = dict[str, Any]
 
@@ -60,6 +62,13 @@ class HookCall(Call):
         if self.earlier:
             return self.earlier(self.func, *self.given, self.heads, **self.keywords)
         return (host.unhooked_attention(self.func) or self.func)(*self.given, self.heads, **self.keywords)
+
+    def leave_to_sparse_layer(self) -> bool:
+        """Declines the call if its checkpoint chose a sparse kernel for it, which may beat any dense one."""
+        chosen = host.unhooked_attention(self.func) or self.func
+        if is_sparse := not self.earlier and host.name_of(chosen) == host.SPARSE_KERNEL:
+            self.refusal = Refusal(SPARSE_LAYER)
+        return is_sparse
 
     def unpatched(self) -> Tensor:
         function = host.without_this_pack(host.unhooked_attention(self.func) or self.func)

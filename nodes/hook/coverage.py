@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,11 @@ from ...kernels.record import last_run, record
 from ...runtime.report.run_report import is_own
 from ...runtime.run import SamplingRun
 from .call import HOST_KERNEL
-from .hooked_pass import Block
+from .hooked_pass import Block, HookedPass
 
 NO_HOOK = "Never called: this model does not use ComfyUI's attention hook, or another node keeps it from the hook."
+BUILT_IN = {"nodes_sparse_attention": "ComfyUI's Model Sparse Attention"}
+"""By the file that defines its hook."""
 
 
 @dataclass
@@ -35,6 +37,12 @@ class Coverage:
     """Those that have run since this was emptied."""
     attended: set[int] = field(default_factory=set)
     """Those whose self-attention arrived."""
+    known: set[int] = field(init=False)
+    """Those whose later calls need no look: the same set, until a call may be another's to compute."""
+    visits: int = 0
+    """Of blocks, over the passes in which another node's hook was in front."""
+    taken: int = 0
+    """Those in which self-attention did not arrive. A node may take it only at some steps."""
     has_square_call: bool = False
     """Whether any call had as many keys as queries, which needs no knowledge of the model."""
     replaced: dict[int, str | None] = field(default_factory=dict)
@@ -44,9 +52,18 @@ class Coverage:
     checked_step: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
 
+    def __post_init__(self) -> None:
+        self.known = self.attended
+
+    def look_at_every_call(self) -> None:
+        self.known = set()
+
     @contextlib.contextmanager
-    def watching(self, run: SamplingRun, blocks: list[Block], modules: Sequence[Module]) -> Iterator[None]:
+    def watching(self, model_pass: HookedPass, blocks: list[Block]) -> Iterator[None]:
         """Notes which blocks ran in a pass, and who else computed attention in it."""
+        run, modules = model_pass.run, model_pass.locator.modules
+        if has_rival := self.hook is not model_pass.override:
+            self.look_at_every_call()
         # The hook's own calls leave no record. Calls of one kind leave the same object, so a copy marks the start.
         if before := copy.copy(last_run()):
             record(before)
@@ -54,6 +71,10 @@ class Coverage:
         ran = {block.number for block in blocks if block.has_run}
         for number in ran - self.attended - self.replaced.keys():
             self.replaced[number] = _replaced_layer(modules[number])
+        if has_rival:
+            with self.lock:
+                self.visits += len(ran)
+                self.taken += len(ran - model_pass.attended)
         self.blocks |= ran
         self.latest_blocks |= ran
         # A declined call may end in sageattention too.
@@ -65,7 +86,8 @@ class Coverage:
         warnings = []
         if self.hook is not own:
             warnings.append(f"{_name_of(self.hook)} runs in front of this patch, and may keep calls from it.")
-        if earlier:
+        # A node that takes the hook again at every step is both.
+        if earlier and (self.hook is own or _name_of(earlier) != _name_of(self.hook)):
             warnings.append(f"This patch took over from {_name_of(earlier)}, which only gets the calls it declines.")
         return warnings
 
@@ -79,8 +101,6 @@ class Coverage:
             text = self._why_blocks_missed(in_front)
         if text and self.library_kernel:
             text += f" It ran through this pack's sageattention as {self.library_kernel}, without this node's settings."
-        if text and run.branches:
-            text += f" {run.branches.file_name} was trained with SLA, and its result is wrong without it."
         return text
 
     def _why_blocks_missed(self, hook_in_front: str | None) -> str | None:
@@ -89,6 +109,11 @@ class Coverage:
         replaced = [cause for block in sorted(missed) if (cause := self.replaced.get(block))]
         if replaced:
             cause = f"{replaced[0]}. Remove that node"
+        elif hook_in_front and self.attended and self.taken > len(missed):
+            return (
+                f"Self-attention did not reach this patch in {self.taken} of {self.visits} calls:"
+                f" {hook_in_front} ran those. Remove that node."
+            )
         elif hook_in_front and (missed or not self.attended):
             cause = f"{hook_in_front} took the calls. Remove that node"
         elif self.library_kernel and (missed or not self.attended):
@@ -102,7 +127,9 @@ class Coverage:
 
 
 def _name_of(hook: object) -> str:
-    return HOST_KERNEL if hook is None else f"the attention of {pack_of(hook)}"
+    if hook is None:
+        return HOST_KERNEL
+    return BUILT_IN.get(pack := pack_of(hook), f"the attention of {pack}")
 
 
 def _replaced_layer(block: Module) -> str | None:

@@ -43,6 +43,8 @@ class HookedPass(ModelPass):
         """The sampler's `transformer_options`, before the model adds to them."""
         self.block = Block(NO_BLOCK)
         """The latest that was entered."""
+        self.attended: set[int] = set()
+        """The blocks whose self-attention was seen to arrive."""
         self.catches_calls = False
         """Only within the model's layers, because a patch may run a VAE or an encoder between them."""
 

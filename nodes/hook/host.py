@@ -22,6 +22,8 @@ PREFERRED = "preferred_attention"
 """A layer's own choice of function, which newer checkpoints store. `wrap_attn` pops it before it calls the hook."""
 MODELS_CHOICE = "attention_patch_models_choice"
 """The keyword that carries that function through `wrap_attn` in a compiled graph, where there are no frames to read."""
+SPARSE_KERNEL = "attention_comfy_kitchen_sol"
+"""The name of the one such function that skips."""
 SAGE_PACKAGES = {"attention_sage": "sageattention", "attention3_sage": "sageattn3"}
 """By the function of ComfyUI's that calls each."""
 

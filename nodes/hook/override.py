@@ -94,8 +94,11 @@ class Override:
 
     def attend(self, model_pass: HookedPass, call: HookCall) -> Tensor:
         # Other modes need only know that each block's self-attention arrives.
-        is_known = self.settings.mode != "sla" and model_pass.block.number in self.coverage.attended
-        return self.run.attend(model_pass, call, None if is_known else self.locate(model_pass, call))
+        if self.settings.mode != "sla" and model_pass.block.number in self.coverage.known:
+            return self.run.attend(model_pass, call, None)
+        if self.settings.mode == "auto" and call.leave_to_sparse_layer():
+            self.coverage.look_at_every_call()
+        return self.run.attend(model_pass, call, self.locate(model_pass, call))
 
     def locate(self, model_pass: HookedPass, call: HookCall) -> Place:
         """Also notes that the call arrived."""
@@ -106,6 +109,7 @@ class Override:
         place = locator.locate(queries, keys, call.options, self.settings.references == "sparse")
         if not isinstance(place, str) or place not in OTHER_ATTENTION:
             self.coverage.attended.add(block)
+            model_pass.attended.add(block)
         if queries == keys:
             self.coverage.has_square_call = True
         return place

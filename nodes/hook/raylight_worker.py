@@ -45,6 +45,8 @@ PLAIN_OPTIONS = {"window_size": (-1, -1), "joint_strategy": "none"}
 
 def patch_model(model: Any, enabled: bool, settings: dict[str, Any]) -> Any:
     """Returns a clone. A worker keeps its model between prompts, so it may hold an earlier patch."""
+    if not enabled and wrappers.KEY not in model.attachments:
+        return model
     try:
         from raylight.distributed_modules import inner_attention  # type: ignore[import-not-found]
     except ImportError as error:
@@ -52,6 +54,7 @@ def patch_model(model: Any, enabled: bool, settings: dict[str, Any]) -> Any:
 
     model = inner_attention.clear_inner_attention(model, InnerAttention)
     wrappers.detach(model)
+    model.remove_attachments(wrappers.KEY)
     if not enabled:
         return model
     hook = InnerAttention(Settings(**settings), model.get_model_object("model_sampling"), model.load_device)

@@ -124,7 +124,7 @@ def _apply_model(
     run, model, step = override.run, executor.class_obj, override.step(options)
     # Read here, because some nodes take the hook again at every step.
     override.coverage.hook = options.get(override.slot)
-    if run.settings.strict:
+    if verdict.why_strict(run):
         _enforce_strict_early(override, step.number)
     if "multigpu_thread_device" in options:
         run.stats.parallel_cards.add(options["multigpu_thread_device"])
@@ -143,7 +143,7 @@ def _apply_model(
         model_pass.orders, model_pass.nan_tracer = orders, nan_tracer
         with (
             model_pass.following(model.diffusion_model, locator.modules) as blocks,
-            override.coverage.watching(run, blocks, locator.modules),
+            override.coverage.watching(model_pass, blocks),
         ):
             return executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
 

@@ -5,10 +5,12 @@ The errors here leave out the file's name, which the loader adds.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import pickle
 import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -65,13 +67,17 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str] | None]:
     return _find_weights(_unpickle(path)), None
 
 
-def header(path: Path) -> dict[str, Any]:
-    """A safetensors file's entry for each tensor."""
-    return _read_header(path)[0]
+def names_as_text(path: Path) -> str:
+    """Enough to search for a weight's name, without reading the weights. A torch file lists them in its pickle."""
+    if path.suffix.lower() in SAFETENSORS:
+        return " ".join(_read_header(path)[0])
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return " ".join(archive.read(x).decode("latin-1") for x in archive.namelist() if x.endswith("/data.pkl"))
+    return ""
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """Also returns how many bytes follow it."""
+    """A safetensors file's entry for each tensor, and how many bytes follow them."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(LENGTH_BYTES), "little")
         if length > MAX_HEADER_BYTES:

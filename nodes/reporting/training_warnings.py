@@ -1,4 +1,4 @@
-"""Warns when a model that was trained or distilled with sparse attention runs otherwise."""
+"""Warns when a model that was trained or distilled with sparse attention runs otherwise, or stops it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from . import model_files, prompt_graph
 
 SLA_IN_NAME = re.compile(r"(?<![a-z])sla(?![a-z])|turbowan", re.IGNORECASE)
 LOADER = "Load Diffusion Model (Attention Patch)"
+TO_GO_WITHOUT = (
+    "To run without the branch on purpose, use an Attention Patch in mode dense, or in sla with skipped set."
+)
 STOCK_LOADERS = {
     "UNETLoader": ("unet_name", "diffusion_models", f"load it with {LOADER} instead"),
     "CheckpointLoaderSimple": ("ckpt_name", "checkpoints", f"move it to diffusion_models, and load it with {LOADER}"),
@@ -26,11 +29,19 @@ HOOK_LORA = ("lora_name", "loras", "apply it with a LoRA loader instead")
 def warnings_for(settings: Settings, attachments: dict[str, Any]) -> list[str]:
     """For the running sampler, whose model has these attachments."""
     lost = lost_branches(attachments)
+    stop_for(lost, settings)
     if branches := attachments.get(linear_branches.ATTACHMENT):
         return lost + [f"{branches.file_name} was trained {how}." for how in _against_training(settings)]
     names = dict.fromkeys(name for node in model_files.model_nodes().values() for name in model_files.names_in(node))
     unmentioned = [name for name in names if not any(name in warning for warning in lost)]
     return lost + _by_name(settings, unmentioned)
+
+
+def stop_for(problems: list[str], settings: Settings | None) -> None:
+    """A branch is left out only where the patch names another formula."""
+    is_chosen = settings and (settings.mode == "dense" or (settings.mode == "sla" and settings.skipped != "auto"))
+    if problems and not is_chosen:
+        raise ValueError(" ".join([*problems, TO_GO_WITHOUT]))
 
 
 def lost_branches(attachments: dict[str, Any]) -> list[str]:
@@ -41,19 +52,18 @@ def lost_branches(attachments: dict[str, Any]) -> list[str]:
     nodes += [(node, HOOK_LORA) for node in hooks if node["inputs"].get("strength_model") != 0]
     warnings = list(attachments.get(linear_branches.LOST, ()))
     for node, (input_name, folder, remedy) in ((node, facts) for node, facts in nodes if facts):
-        if isinstance(file := node["inputs"].get(input_name), str) and _has_branch(folder, file):
+        if isinstance(file := node["inputs"].get(input_name), str) and has_branch(folder, file):
             name = model_files.base_name(file)
             warnings.append(f"{name} has a linear branch, which {node['class_type']} drops: {remedy}.")
     return warnings
 
 
-def _has_branch(folder: str, file: str) -> bool:
-    """Only a safetensors file lists its keys cheaply."""
+def has_branch(folder: str, file: str) -> bool:
     try:
-        keys = weight_files.header(Path(folder_paths.get_full_path_or_raise(folder, file)))
+        names = weight_files.names_as_text(Path(folder_paths.get_full_path_or_raise(folder, file)))
     except (OSError, ValueError):
         return False
-    return any(re.search(r"[._]proj_l\.", key) for key in keys)
+    return bool(re.search(r"[._]proj_l\.", names))
 
 
 def _by_name(settings: Settings, names: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Says when a run did not get what its patch was set to, and with `strict` stops it."""
+"""Says when a run did not get what its patch was set to, and stops it under `strict` or for a trained branch."""
 
 from __future__ import annotations
 
@@ -42,6 +42,14 @@ def enforce_strict(run: SamplingRun, why_missed: str | None) -> None:
     # `auto` names no kernel.
     if not problem and mode != "auto" and (reasons := why_mode_unused(run)):
         problem = f"No call ran as {mode}: {reasons}."
-    if problem and run.settings.strict:
+    if problem and (why := why_strict(run)):
         run.warnings.append(problem)
-        raise KernelError(f"{problem} Attention Patch stopped the run, because strict is on.")
+        raise KernelError(f"{problem} Attention Patch stopped the run, because {why}.")
+
+
+def why_strict(run: SamplingRun) -> str | None:
+    if run.settings.strict:
+        return "strict is on"
+    if run.branches and run.settings.mode == "sla":
+        return f"{run.branches.file_name} was trained with SLA, and its video would be wrong without it"
+    return None

@@ -12,7 +12,7 @@ import comfy.model_patcher
 import comfy.supported_models
 import torch
 from aiohttp import web
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from server import PromptServer
 
@@ -139,6 +139,24 @@ class SageHook(ModelNode):
         return (model,)
 
 
+class TakesLateSteps(ModelNode):
+    """As ComfyUI's sparse node, it takes the hook again at every step, and hands on the calls that it leaves dense."""
+
+    def apply(self, model):
+        def take_hook(_model, _timestep, model_options):
+            def hook(func, q, k, v, *others, **keywords):
+                is_own = q.shape == k.shape and keywords["transformer_options"]["sigmas"][0] < 0.999
+                return func(q, k, v, *others, **keywords) if is_own else earlier(func, q, k, v, *others, **keywords)
+
+            options = model_options["transformer_options"]
+            if getattr(earlier := options["optimized_attention_override"], "__name__", "") != "hook":
+                options["optimized_attention_override"] = hook
+
+        model = model.clone()
+        model.add_callback(CallbacksMP.ON_PREPARE_STATE, take_hook)
+        return (model,)
+
+
 class FullPrecision(ModelNode):
     """Makes every call ask for full precision."""
 
@@ -221,5 +239,5 @@ class TinySeedVR2:
         return patcher, conditioning, {"samples": torch.randn(1, 16, 1, 32, 32)}
 
 
-NODES = (Cache, Bystanders, PlainFallback, OwnForward, SageHook, FullPrecision, FullGraph, TinySeedVR2)
+NODES = (Cache, Bystanders, PlainFallback, OwnForward, SageHook, TakesLateSteps, FullPrecision, FullGraph, TinySeedVR2)
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}

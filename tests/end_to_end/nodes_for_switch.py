@@ -4,6 +4,7 @@ import sys
 
 import torch
 from aiohttp import web
+from comfy_execution.graph_utils import GraphBuilder
 from server import PromptServer
 
 import nodes
@@ -32,6 +33,17 @@ class SampleWithGradients(nodes.KSampler):
             return super().sample(**inputs)
 
 
+class ExpandsIntoSampler(nodes.KSampler):
+    def sample(self, **inputs):
+        graph = GraphBuilder()
+        sampler = graph.node("KSampler", **inputs)
+        return {"result": (sampler.out(0),), "expand": graph.finalize()}
+
+
+class ExpandsIntoAnything(ExpandsIntoSampler):
+    RETURN_TYPES = ("*",)
+
+
 @PromptServer.instance.routes.get("/tests/patched")
 async def patched(_):
     """ComfyUI's functions and methods whose code is the pack's."""
@@ -46,4 +58,6 @@ async def patched(_):
     return web.json_response(found)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (DescribeModel, SampleWithGradients)}
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (DescribeModel, SampleWithGradients, ExpandsIntoSampler, ExpandsIntoAnything)
+}

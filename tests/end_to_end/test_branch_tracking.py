@@ -19,6 +19,7 @@ from model_graphs import (
 )
 from support import MAX_ERROR
 
+from attention_patch.cli.run.workflow import RunError
 from attention_patch.kernels.testing import fp64
 from tools.comfyui import wan
 
@@ -187,9 +188,16 @@ def test_a_lora_after_the_patch_samples_with_its_branch_on_two_cards(comfyui):
 
 def test_a_branch_from_a_lora_needs_the_patch_too(comfyui):
     name = lora_file(comfyui)
-    comfyui.run(sampling(lora(ours(P), name)))
-    (warning,) = status(comfyui, "warnings", f"{wan.LOADER}.model")
-    assert warning.startswith(f"{name} was trained with SLA, but is running without it")
+    with pytest.raises(RunError, match=f"{name} was trained with SLA.*add an Attention Patch"):
+        comfyui.run(sampling(lora(ours(P), name)))
+
+
+def test_a_lost_branch_stops_only_a_workflow_that_has_our_nodes(comfyui):
+    pickled = store(comfyui, "lost_branch.pth", FIRST).name
+    for name in (A, pickled):
+        with pytest.raises(RunError, match=f"{name} has a linear branch, which UNETLoader drops"):
+            comfyui.run(sampling(stock(name), mode="sla"))
+    assert torch.equal(*(wan.sample(comfyui, sampling(stock(name))).latent for name in (A, pickled)))
 
 
 @pytest.mark.parametrize(

@@ -232,7 +232,7 @@ def test_torch_compile(comfyui, after):
 @pytest.mark.parametrize(
     ("patch", "words"),
     [
-        ({"mode": "sage2"}, "set mode to sla"),
+        ({"mode": "dense"}, "set mode to sla"),
         ({"skipped": "drop"}, "set skipped to auto"),
         ({"dense_blocks": "0"}, "dense_blocks"),
     ],
@@ -256,9 +256,13 @@ def test_topk_015_is_as_published(comfyui):
 
 
 @pytest.mark.usefixtures("expected")
-def test_without_a_patch_the_loader_warns(comfyui):
-    comfyui.run(workflow("trained.safetensors"))
-    assert "add an Attention Patch" in status(comfyui, "warnings", wan.LOADER)[0]
+@pytest.mark.parametrize(
+    ("patch", "remedy"),
+    [({}, "add an Attention Patch"), ({"mode": "auto"}, "mode to sla"), ({"mode": "int8"}, "to sla")],
+)
+def test_without_sla_the_run_stops(comfyui, patch, remedy):
+    with pytest.raises(RunError, match=f"trained.safetensors was trained with SLA.*{remedy}"):
+        comfyui.run(workflow("trained.safetensors", **patch))
 
 
 @pytest.mark.parametrize(

@@ -119,15 +119,14 @@ def test_seedvr2_which_passes_no_options(comfyui):
     stops(comfyui, upscaling(mode="sla", sparse_start=0, strict=True), "No call ran as sla: this sequence may hold")
 
 
-def test_a_replaced_self_attention_on_an_sla_checkpoint(comfyui):
-    def replaced(**patch):
-        nodes = workflow(TRAINED, mode="sla", sparsity=0.9, **patch)
-        return behind(nodes, "OwnForward", layer="self_attn", blocks="012", through="torch")
-
-    assert sparse_calls(wan.sample(comfyui, replaced())) == 0
+def test_a_replaced_self_attention(comfyui):
+    nodes = behind(workflow(mode="sla"), "OwnForward", layer="self_attn", blocks="012", through="torch")
+    assert sparse_calls(wan.sample(comfyui, nodes)) == 0
     (warning,) = status(comfyui, "warnings")
-    assert "a node of nodes_for_hook replaced the forward of self_attn" in warning and TRAINED in warning
-    stops(comfyui, replaced(strict=True), "replaced the forward of self_attn")
+    assert "a node of nodes_for_hook replaced the forward of self_attn" in warning
+    nodes[wan.LOADER] = workflow(TRAINED)[wan.LOADER]
+    with pytest.raises(RunError, match=f"replaced the forward of self_attn.*because {TRAINED} was trained with SLA"):
+        comfyui.run(nodes)
     # It stopped after the first step.
     assert [row["calls"] for row in status(comfyui, "nodes")] == [SIZE.layers]
 
@@ -136,6 +135,18 @@ def test_some_blocks_call_sageattention_themselves(comfyui):
     comfyui.run(behind(workflow(mode="int8"), "OwnForward", layer="self_attn", blocks="02", through="sage"))
     (warning,) = status(comfyui, "warnings")
     assert "in 2 of 3 blocks" in warning and "through this pack's sageattention as" in warning
+
+
+@pytest.mark.parametrize("mode", ["auto", "sla"])
+def test_a_node_that_takes_only_the_late_steps(comfyui, mode):
+    comfyui.run(behind(workflow(mode=mode), "TakesLateSteps"))
+    assert "in 6 of 9 calls: the attention of nodes_for_hook ran those" in status(comfyui, "warnings")[-1]
+
+
+@pytest.mark.parametrize("other", ["SageHook", "TakesLateSteps"])
+def test_a_trained_branch_that_misses_its_calls_stops_the_run(comfyui, other):
+    with pytest.raises(RunError, match=f"nodes_for_hook.*stopped the run, because {TRAINED} was trained with SLA"):
+        comfyui.run(behind(workflow(TRAINED, mode="sla", sparsity=0.9), other))
 
 
 def test_a_later_sage_node(comfyui):

@@ -154,12 +154,13 @@ def test_a_result_stays_with_its_workflow_and_inputs(editor, comfyui, look):
 
 
 def test_warnings_show_outside_a_subgraph_until_they_no_longer_apply(editor, look):
-    nodes = workflow(mode="sage2")
+    nodes = workflow(mode="dense")
     nodes[wan.LOADER] = TRAINED_LOADER
     show(editor, nodes, n1=[120, 160], n2=[600, 160], n3=[1050, 160], n8=[1050, 300])
     editor.change("node(2).mode = 4;")
-    editor.queue()
-    expect(section(editor, "loaded")).to_contain_text(f"{TRAINED} was trained with SLA, but is running without it")
+    editor.queue("execution_error")
+    expect(section(editor, "loaded")).to_contain_text(f"{TRAINED} was trained with SLA, and its video would be wrong")
+    editor.page.keyboard.press("Escape")
     editor.set(wan.LOADER, unet_name=wan.MODEL_FILE)
     expect(editor.part("loaded")).to_contain_text("Loading saves no time")
     editor.set(wan.LOADER, unet_name=BROKEN)
@@ -174,21 +175,21 @@ def test_warnings_show_outside_a_subgraph_until_they_no_longer_apply(editor, loo
     editor.change("window.packed = app.graph.convertToSubgraph(new Set([node(2), node(3), node(8)])).node.id;")
     editor.queue()
     notices = editor.page.locator(".attention-patch-notices")
-    expect(notices).to_contain_text(re.compile("<b>Fast</b> #2 in .*(Saved|Lost|No time).*mode sage2 runs it without"))
+    expect(notices).to_contain_text(re.compile("<b>Fast</b> #2 in .*(Saved|Lost|No time).*mode dense runs it without"))
     editor.screenshot(f"subgraph-{'-'.join(look)}")
 
     editor.do("app.canvas.openSubgraph(node(window.packed).subgraph, node(window.packed));")
-    expect(section(editor, "ran", "warnings")).to_contain_text("mode sage2 runs it without")
+    expect(section(editor, "ran", "warnings")).to_contain_text("mode dense runs it without")
     expect(notices).to_have_text("")
     editor.do("app.canvas.setGraph(app.graph);")
-    expect(notices).to_contain_text("mode sage2 runs it without")
+    expect(notices).to_contain_text("mode dense runs it without")
 
     # The subgraph's node shows the sampler's seed, which counts unless it changes by itself.
     editor.set(editor.do("return window.packed;"), seed=5)
     expect(notices).to_have_text("")
     editor.change("node(window.packed).subgraph.getNodeById(8).widgets[1].value = 'increment';")
     editor.queue()
-    expect(notices).to_contain_text("mode sage2 runs it without")
+    expect(notices).to_contain_text("mode dense runs it without")
     editor.change("node(window.packed).subgraph.getNodeById(2).widgets[0].value = 'sla';")
     expect(notices).to_have_text("")
 

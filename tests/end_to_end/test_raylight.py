@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from host import BACKEND, ON_SERVER, needs
+from host import BACKEND, ON_SERVER, SHARED_SIZE, needs, store, weights_with_branches
 from support import MAX_ERROR
 
 from attention_patch.cli.run.workflow import RunError
@@ -42,22 +42,23 @@ class Run(NamedTuple):
     log: str
 
 
-def run(comfyui, family="wan", loader=None, text=TEXT, steps=1, **patch):
+def run(comfyui, family="wan", loader=None, text=TEXT, steps=1, sampled="patch", keeps_node=False, **patch):
     model = {"family": family, "seed": 0, "text": text, "referring": False, "subclass": False}
     sampler = {"add_noise": "enable", "noise_seed": 0, "steps": steps, "start_at_step": 0, "end_at_step": steps}
     sampler |= {"cfg": 1, "sampler_name": "euler", "scheduler": "simple", "return_with_leftover_noise": "disable"}
     sampler |= {"positive": ["tiny", 1], "negative": ["tiny", 1], "latent_image": ["tiny", 2], "file": uuid.uuid4().hex}
     patch = {"ray_actors": ["loader", 0], "enabled": True, "mode": "sla", "sparsity": 0.7} | patch
     earlier = comfyui.log.stat().st_size
-    comfyui.run(
-        {
-            "tiny": {"class_type": "TinyModel", "inputs": model},
-            "loader": {"class_type": "RayLoader", "inputs": {"model": ["tiny", 0], "cards": 4} | (loader or {})},
-            "patch": {"class_type": "AttentionPatchRaylight", "inputs": patch},
-            "sampler": {"class_type": "RaySampler", "inputs": sampler | {"ray_actors": ["patch", 0]}},
-            "finish": {"class_type": "Finish", "inputs": {"samples": ["sampler", 0]}},
-        }
-    )
+    nodes = {
+        "tiny": {"class_type": "TinyModel", "inputs": model},
+        "loader": {"class_type": "RayLoader", "inputs": {"model": ["tiny", 0], "cards": 4} | (loader or {})},
+        "patch": {"class_type": "AttentionPatchRaylight", "inputs": patch},
+        "sampler": {"class_type": "RaySampler", "inputs": sampler | {"ray_actors": [sampled, 0]}},
+        "finish": {"class_type": "Finish", "inputs": {"samples": ["sampler", 0]}},
+    }
+    if sampled != "patch" and not keeps_node:
+        del nodes["patch"]
+    comfyui.run(nodes)
     message, calls = torch.load(comfyui.base / "output" / sampler["file"])
     log = comfyui.log.read_bytes()[earlier:].decode(errors="replace")
     return Run(bytes(message), [Call(*call) for call in calls], log)
@@ -149,6 +150,19 @@ def test_the_workers_follow_each_change_of_the_node(comfyui):
         assert f"{mode} on {BACKEND}" in log and log.count("Attention Patch in raylight") == 1
     _, calls, log = run(comfyui, enabled=False)
     assert all(call.rows_left_to_raylight for call in calls) and "Attention Patch" not in log
+
+
+@pytest.mark.parametrize("keeps_node", [False, True], ids=["deleted", "left unwired"])
+def test_a_patch_ends_with_its_node_and_returns_with_it(comfyui, keeps_node):
+    for sampled in ("patch", "loader") * 2:
+        calls = run(comfyui, sampled=sampled, keeps_node=keeps_node, mode="int8").calls
+        assert {bool(call.rows_left_to_raylight) for call in calls} == {sampled == "loader"}
+
+
+def test_a_branch_that_raylight_drops_stops_the_run(comfyui):
+    name = store(comfyui, "for_raylight.safetensors", weights_with_branches(SHARED_SIZE)).name
+    with pytest.raises(RunError, match=f"{name} has a linear branch, which raylight drops"):
+        run(comfyui, loader={"unet_name": name})
 
 
 def test_a_process_without_the_pack_or_a_server_can_read_the_message(comfyui):

@@ -161,6 +161,16 @@ def test_a_change_samples_again_and_loads_nothing_again(comfyui, switch, plain):
     assert all({wan.LOADER, wan.POSITIVE} <= nodes for nodes in cached[1:])
 
 
+@pytest.mark.parametrize("class_type", ["ExpandsIntoSampler", "ExpandsIntoAnything"])
+def test_a_node_that_expands_into_a_sampler_follows_each_change(comfyui, switch, plain, class_type):
+    nodes, errors = wan.workflow(VIDEO), []
+    nodes[wan.SAMPLER]["class_type"] = class_type
+    for mode in ("sage2", "sla", "off"):
+        switch(mode)
+        errors.append(fp64.error(sample(comfyui, nodes)[0], plain.double()))
+    assert errors[1] > errors[0] > errors[2] == 0
+
+
 def test_a_patch_and_a_comparison_override_it(comfyui, switch):
     own = wan.sample(comfyui, wan.workflow(VIDEO, mode="dense"))
     switch("sla")
@@ -240,15 +250,18 @@ def test_the_report_of_two_samplers_and_of_a_cached_one(comfyui, switch):
         assert facts["settings"]["mode"] == "int8" and facts["warnings"] == []
 
 
-@pytest.mark.parametrize(("mode", "warns"), [("auto", True), ("sla", False)])
-def test_the_loader_still_warns_of_an_sla_checkpoint_that_runs_without_sla(comfyui, switch, mode, warns):
+def test_an_sla_checkpoint_runs_in_sla_and_stops_in_any_other_mode(comfyui, switch):
     store(comfyui, "trained_for_the_switch.safetensors", weights_with_branches(SHARED_SIZE))
     nodes = wan.workflow(VIDEO)
     nodes[wan.LOADER]["class_type"] = "AttentionPatchLoader"
     nodes[wan.LOADER]["inputs"]["unet_name"] = "trained_for_the_switch.safetensors"
-    switch(mode)
+    for mode in ("auto", "dense"):
+        switch(mode)
+        with pytest.raises(RunError, match="add an Attention Patch in mode sla"):
+            comfyui.run(nodes)
+    switch("sla")
     comfyui.run(nodes)
-    assert any("running without it" in text for text in status(comfyui, "warnings", wan.LOADER)) == warns
+    assert f"sla on {BACKEND}" in kernels(status(comfyui, "reports", "default")["report"])
 
 
 @pytest.mark.parametrize(

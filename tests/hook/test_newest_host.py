@@ -1,6 +1,7 @@
 """The newest ComfyUI's layer-by-layer choice of attention, its containers and its memory compiler, with stand-ins."""
 
 import contextlib
+import functools
 import sys
 import weakref
 from types import SimpleNamespace
@@ -11,7 +12,9 @@ from newest_host import HEADS, Container, Model, patch, patched_pass, tokens, tr
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attention_patch.kernels import selftest
+from attention_patch.kernels.testing import fp64
 from attention_patch.nodes.hook import memory_compiler
+from attention_patch.nodes.hook.call import SPARSE_LAYER
 from attention_patch.nodes.hook.host import SLOT
 from attention_patch.runtime.token_orders import TokenOrders
 
@@ -22,6 +25,24 @@ def test_a_declined_call_keeps_the_layers_choice(choice, containers):
     model, x, override = Model(1, choice=choice, containers=containers), tokens(), patch()
     assert torch.equal(model(x, {SLOT: override}), model(x, {}))
     assert [kernel for kernel, _ in override.run.stats.calls] == ["ComfyUI's attention"]
+
+
+@pytest.mark.usefixtures("on_reference")
+@pytest.mark.parametrize("containers", [False, True])
+def test_auto_keeps_a_layers_sparse_kernel_and_a_named_mode_does_not(containers):
+    def attention_comfy_kitchen_sol(*arguments, **keywords):
+        return tripled(*arguments, **keywords)
+
+    model, x = Model(2, containers=containers), tokens()
+    model.blocks[1].choice.function = functools.partial(attention_comfy_kitchen_sol)
+    sparse_layers = {("sage2 on reference", None): 2, ("ComfyUI's attention", SPARSE_LAYER): 2}
+    for mode, calls in (("auto", sparse_layers), ("sage2", {("sage2 on reference", None): 4})):
+        override = patch(mode)
+        for _ in range(2):
+            with patched_pass(model, override) as options:
+                out = model(x, options)
+        assert override.run.stats.calls == calls
+        assert (fp64.error(out, model(x, {}).double()) < 0.02) == (mode == "auto")
 
 
 def test_declined_containers_reach_the_host_unopened():
