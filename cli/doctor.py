@@ -20,7 +20,7 @@ from ..kernels.planner.machine import forced_backend, machine_of, nvrtc_version,
 from ..kernels.planner.plan import TYPICAL_SHAPE, Refusal, plan_typical_call, unavailable_reason
 from ..kernels.selftest import Features, SelfTestCase
 from ..kernels.tuning.tuner import known_machine
-from . import installation, timings
+from . import installation, kernel_cache, timings
 
 FORMAT_VERSION = 1
 TESTED_FEATURES = (
@@ -32,18 +32,21 @@ TESTED_FEATURES = (
 )
 
 
-def print_report(as_json: bool, comfyui: Path | None = None, retime: bool = False) -> int:
+def print_report(as_json: bool, comfyui: Path | None = None, retime: bool = False, fill_cache: bool = False) -> int:
     """Returns 1 if a kernel failed its self-test, and 2 if the report could not be made."""
     try:
-        facts = report(comfyui, retime)
-    except ValueError as error:
+        facts = report(comfyui, retime, fill_cache)
+    except (ValueError, KernelError) as error:
         print(json.dumps({"error": str(error)}) if as_json else f"attention-patch: {error}")
         return 2
     print(json.dumps(facts, indent=2) if as_json else _text(facts))
     return int(any(test["result"] == "failed" for card in facts["cards"] for test in card["self_tests"]))
 
 
-def report(comfyui: Path | None = None, retime: bool = False) -> dict[str, Any]:
+def report(comfyui: Path | None = None, retime: bool = False, fill_cache: bool = False) -> dict[str, Any]:
+    cache_problem = kernel_cache.problem()
+    if fill_cache and cache_problem:
+        raise ValueError(f"--fill-cache cannot write to {cache.folder()}: {cache_problem}")
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     other = torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     nvrtc = nvrtc_version()
@@ -56,15 +59,22 @@ def report(comfyui: Path | None = None, retime: bool = False) -> dict[str, Any]:
         "nvrtc": nvrtc and "{}.{}".format(*nvrtc),
         "triton": triton_version(),
     }
-    return {
+    facts: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "system": platform.platform(),
         "versions": versions,
         "cache": str(cache.folder()),
+        "cache_problem": cache_problem,
         "forced_backend": forced_backend(),
         **installation.describe(comfyui),
         "cards": [_card(device, retime) for device in devices or [other]],
     }
+    if fill_cache:
+        # Last, so that it follows the timings and leaves out a kernel that failed.
+        facts["cached_programs"] = sum(map(kernel_cache.fill, map(known_machine, devices)))
+        if not facts["cached_programs"]:
+            raise ValueError("--fill-cache has nothing to compile: it needs an NVIDIA card that runs the CUDA kernels")
+    return facts
 
 
 def _card(device: torch.device, retime: bool) -> dict[str, Any]:
@@ -114,6 +124,13 @@ def _text(facts: dict[str, Any]) -> str:
     versions = {name: version for name, version in facts["versions"].items() if name not in of_other_maker}
     lines = [facts["system"], ", ".join(f"{name} {version or 'not found'}" for name, version in versions.items())]
     lines.append(f"Kernel cache: {facts['cache']}")
+    if facts["cache_problem"]:
+        lines.append(
+            f"  It cannot be written ({facts['cache_problem']}), so what it lacks is made again at every start."
+        )
+        lines.append(f"  Set {cache.FOLDER_VARIABLE} to another folder.")
+    if "cached_programs" in facts:
+        lines.append(f"  It now holds all {facts['cached_programs']} programs that the modes can need here.")
     lines += installation.as_lines(facts)
     for card in facts["cards"]:
         lines += ["", f"{card['device']}: {card['name']} (family: {card['family']})", f"Modes, at {TYPICAL_SHAPE}:"]

@@ -9,13 +9,15 @@ import site
 import sysconfig
 from pathlib import Path
 
-from .installed_copy import MANIFEST, InstalledCopy
+from .installed_copy import InstalledCopy
 from .progress import note
 from .whole_files import write_whole
 
 PACK = Path(__file__).resolve().parent.parent
 FOLDERS = ("cli", "kernels", "nodes", "pipelines", "runtime", "standin", "web", "workflows")
-CONTENTS = ("*.py", *(f"{folder}/**/*" for folder in FOLDERS))
+TOP_FILES = ("CHANGELOG.md", "README.md", "pyproject.toml", "requirements.txt")
+CONTENTS = ("*.py", *TOP_FILES, *(f"{folder}/**/*" for folder in FOLDERS))
+"""As in the registry's archive."""
 FOLDER_NAME = "comfyui-attention-patch"
 STARTUP_FILE = "attention_patch_sageattention.pth"
 MAX_LISTED_BACKUPS = 10
@@ -24,8 +26,8 @@ MAX_LISTED_BACKUPS = 10
 def install(comfyui: Path) -> Path:
     """Returns the pack's new folder."""
     target = find_custom_nodes(comfyui.expanduser()) / FOLDER_NAME
-    is_foreign = target.exists() and not (target / MANIFEST).is_file() and any(target.iterdir())
-    if target.resolve() == PACK or is_foreign:
+    copy = InstalledCopy(target)
+    if target.resolve() == PACK or not copy.can_be_updated:
         raise FileExistsError(f"{target} exists and is not a copy that this command can update; move it away first")
     files = {
         path.relative_to(PACK).as_posix(): path.read_bytes()
@@ -33,7 +35,6 @@ def install(comfyui: Path) -> Path:
         for path in PACK.glob(pattern)
         if path.is_file() and path.suffix != ".pyc"
     }
-    copy = InstalledCopy(target)
     try:
         copy.update(files)
     finally:

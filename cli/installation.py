@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..runtime.report.command_line import command_line
 from ..standin.finder import SWITCH, is_switched_off, real_location
 from .install import PACK, find_custom_nodes, startup_file
 
@@ -52,12 +53,11 @@ def as_lines(facts: dict[str, Any]) -> list[str]:
             return "Attention Patch's stand-in"
         return f"none, because {SWITCH} is off" if sage["switched_off"] else f"none; {remedy} adds the stand-in"
 
-    in_python = (
-        f"sageattention in this Python: {whose(sage['in_python'], 'attention-patch install --as-sageattention')}"
-    )
+    adds_it = command_line("install", "--as-sageattention")
+    in_python = f"sageattention in this Python: {whose(sage['in_python'], adds_it)}"
     if not comfyui["folder"]:
         return ["ComfyUI: not found; run this from its folder, or give --comfyui COMFYUI_DIR", in_python]
-    command = f'attention-patch install "{comfyui["folder"]}"'
+    command = command_line("install", comfyui["folder"])
     nodes = " and ".join(comfyui["nodes"])
     return [
         f"ComfyUI: {comfyui['folder']} (version {comfyui['version'] or 'unknown'})",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -12,7 +13,9 @@ from pathlib import Path
 
 from .whole_files import write_whole
 
-MANIFEST = "installed-files.txt"
+MANIFEST = ".tracking"
+"""ComfyUI-Manager's list of a pack's files. By it and pyproject.toml, the Manager knows a copy and can update it."""
+EARLIER_MANIFEST = "installed-files.txt"
 HASHES = "installed-hashes.json"
 """A copy may lack this file. Without a file's hash, any difference may be the user's."""
 BACKUPS = "backups"
@@ -24,9 +27,16 @@ class InstalledCopy:
         self.backed_up: list[str] = []
         """The names of what was moved to `backup_folder`."""
 
+    @property
+    def can_be_updated(self) -> bool:
+        names = set(os.listdir(self._folder)) if self._folder.exists() else set()
+        return not names or (".git" not in names and bool(names & {MANIFEST, EARLIER_MANIFEST}))
+
     def update(self, files: Mapping[str, bytes]) -> None:
         """`files` are by their names in the copy. It removes only files that an earlier update put there."""
         manifest = self._folder / MANIFEST
+        with contextlib.suppress(FileNotFoundError):
+            (self._folder / EARLIER_MANIFEST).replace(manifest)
         earlier = set(manifest.read_text("utf-8").splitlines()) if manifest.is_file() else set()
         hashes = self._read_hashes()
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -152,6 +152,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     doctor.add_argument("--json", action="store_true", help="print JSON instead of text")
     doctor.add_argument("--retime", action="store_true", help="time the kernels again, in place of the stored timings")
+    doctor.add_argument(
+        "--fill-cache", action="store_true", help="also compile all that a prompt can need on this card"
+    )
     doctor.add_argument("--comfyui", metavar="COMFYUI_DIR", type=_path, help="the ComfyUI to look at, if it finds none")
     _add_run(
         commands.add_parser("run", help="run a workflow on a ComfyUI server, save its outputs and print the report")
@@ -172,7 +175,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Installing needs no torch, which takes seconds to import.
         from .doctor import print_report
 
-        return print_report(as_json=arguments.json, comfyui=arguments.comfyui, retime=arguments.retime)
+        return print_report(arguments.json, arguments.comfyui, arguments.retime, arguments.fill_cache)
     if arguments.undo and (arguments.folder or not arguments.as_sageattention):
         installer.error("--undo goes with --as-sageattention alone; to remove the nodes, delete their folder")
     try:

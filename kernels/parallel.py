@@ -67,6 +67,20 @@ def attention_sequence_parallel(
     options = Options(
         mode, layout, scale, causal, sparsity, skipped, regroup, return_lse, strict, block_size, keep, max_error
     )
+    # NCCL gathers objects, and sends and receives, on the current device. An index of -1 leaves that as it is.
+    with torch.cuda.device(q.device if isinstance(q, Tensor) and q.is_cuda else -1):
+        return _attend(q, k, v, mask, options, split, group)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    split: str,
+    group: distributed.ProcessGroup | None,
+) -> Any:
     own: _Call | str
     try:
         inputs, own = _describe(q, k, v, mask, options, split)
@@ -88,8 +102,8 @@ def attention_sequence_parallel(
         out, lse = _on_every_rank(lambda: parallel_ring.attend(inputs, keys, group, **settings), calls, group)
     # As `attention()` gives it, whichever way the parts came.
     out = inputs.new_output().copy_(out)
-    out = out.transpose(1, 2) if layout == "NHD" else out
-    return (out, lse) if return_lse else out
+    out = out.transpose(1, 2) if options.layout == "NHD" else out
+    return (out, lse) if options.return_lse else out
 
 
 def _describe(

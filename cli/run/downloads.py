@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..whole_files import partial_file
+from ..whole_files import check_writable, partial_file
 from .client import Client
 from .connection import Refused
 from .workflow import RunError
@@ -23,10 +23,7 @@ NOT_ON_WINDOWS = re.compile(r'["*:<>?|]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d
 def check_folder(folder: Path) -> None:
     """Before the run, which may take long."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        probe = partial_file(folder)
-        probe.touch()
-        probe.unlink()
+        check_writable(folder)
     except OSError as error:
         raise RunError(f"--output {folder} cannot be used as a folder: {error.strerror}") from None
 

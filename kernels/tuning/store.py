@@ -8,7 +8,6 @@ import functools
 import hashlib
 import json
 import logging
-import math
 import os
 import platform
 import sys
@@ -21,9 +20,15 @@ from torch.backends import cuda
 from .. import backends
 from ..backends.base import Toolchain
 from ..backends.cuda.jit import cache
-from ..backends.eager import flash3
-from ..cards import PV
+from ..backends.eager import chunked, flash3
+from ..backends.eager.sdpa import guessed_order
+from ..cards import PV, Card
 from ..planner.timings import Timings
+
+EXACT_NAMES = {*guessed_order(Card("any")), "sdpa", chunked.NAME, flash3.NAME}
+MAX_FIGURE = 1e6
+"""Of TFLOPS or of a speed-up, and its inverse is the least. Far beyond any card's."""
+MAX_BYTES = 1 << 16
 
 
 def path_for(toolchain: Toolchain) -> Path:
@@ -39,11 +44,13 @@ def path_for(toolchain: Toolchain) -> Path:
 def load(path: Path) -> Timings:
     """Empty if the file is missing or damaged."""
     try:
-        stored = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            stored = json.loads(file.read(MAX_BYTES))
         exact = {str(name): _positive(tflops) for name, tflops in stored["exact"]}
         kernels = {(str(backend), PV[pv]): _positive(speed) for backend, pv, speed in stored["kernels"]}
-        return Timings(exact, kernels, _positive(stored["slowest_tflops"])) if exact else Timings()
-    except (OSError, ValueError, TypeError, KeyError):
+        is_known = exact and exact.keys() <= EXACT_NAMES and all(name in backends.BACKENDS for name, _ in kernels)
+        return Timings(exact, kernels, _positive(stored["slowest_tflops"])) if is_known else Timings()
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
         return Timings()
 
 
@@ -88,6 +95,6 @@ def _kernels_digest() -> str:
 
 
 def _positive(figure: float) -> float:
-    if not 0 < figure < math.inf:
+    if isinstance(figure, bool) or not 1 / MAX_FIGURE < figure < MAX_FIGURE:
         raise ValueError(f"{figure} is no speed")
     return figure

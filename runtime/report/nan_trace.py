@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .call_stats import CallStats
+from .command_line import command_line
 
 OVERFLOW_ADVICE = "Try --bf16-unet or --fp32-unet, turn LoRAs down, and check that the model's file is whole."
 CAUSES = {
@@ -16,7 +17,7 @@ CAUSES = {
     "attention inputs": "The model's q, k or v already held NaN or infinity, and no earlier attention had made any. "
     + OVERFLOW_ADVICE,
     "attention": "Attention turned finite inputs into NaN or infinity."
-    " Set the mode to dense, run attention-patch doctor, and report it.",
+    f" Set the mode to dense, and report it with what this line prints: {command_line('doctor')}",
     "model": "Every attention call was finite, and the model then made NaN or infinity elsewhere. " + OVERFLOW_ADVICE,
     "sampler": "Every output of the model was finite, and the sampler made NaN or infinity from them."
     " Try a lower cfg, or another sampler or scheduler.",

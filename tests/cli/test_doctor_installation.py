@@ -1,13 +1,18 @@
 """What `doctor` says of ComfyUI, the nodes and `sageattention`."""
 
 import json
+import runpy
+import subprocess
 import sys
+import types
 
 import pytest
 
+from attention_patch import __version__
 from attention_patch.cli import doctor, installation
 from attention_patch.cli.install import install
 from attention_patch.cli.main import main
+from attention_patch.runtime.report import command_line, nan_trace
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +67,21 @@ def test_the_ways_to_find_comfyui(ask, folder, way, monkeypatch):
     comfyui, sage, text = ask(*["--comfyui", folder] * (way == "flag"))
     assert (comfyui["folder"], comfyui["version"], sage["in_comfyui"]) == (str(folder), "0.30.0", None)
     assert "Nodes: not installed" in text
+
+
+def test_the_line_that_the_node_gives_runs_that_copy_without_pip(folder):
+    assert nan_trace.CAUSES["attention"].endswith(command_line.command_line("doctor"))
+    clone = install(folder).rename(folder / "custom_nodes" / "it's $mine & more.v2")
+    line = runpy.run_path(str(clone / "runtime" / "report" / "command_line.py"))["command_line"]
+    assert subprocess.check_output(line("--version"), shell=True, text=True) == f"attention-patch {__version__}\n"
+
+
+def test_the_line_on_windows(monkeypatch):
+    flags = types.SimpleNamespace(no_user_site=1)
+    portable = types.SimpleNamespace(platform="win32", executable=r"D:\AI\python_embeded\python.exe", flags=flags)
+    monkeypatch.setattr(command_line, "sys", portable)
+    monkeypatch.setattr(command_line, "PACK", r"D:\R&D\my pack")
+    assert command_line.command_line("doctor") == r'D:\AI\python_embeded\python.exe -s "D:\R&D\my pack" doctor'
 
 
 def test_a_named_folder_must_be_a_comfyui(tmp_path, capsys):

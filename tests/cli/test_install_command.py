@@ -7,8 +7,8 @@ import venv
 
 import pytest
 
-from attention_patch.cli.install import FOLDER_NAME, MANIFEST, install
-from attention_patch.cli.installed_copy import HASHES
+from attention_patch.cli.install import FOLDER_NAME, install
+from attention_patch.cli.installed_copy import EARLIER_MANIFEST, HASHES, MANIFEST
 from attention_patch.cli.main import main
 from tools.checkout import ROOT
 
@@ -76,6 +76,7 @@ def test_a_copy_of_the_release_has_no_hashes_so_all_that_differs_is_kept(update,
     names = [f"nodes/{number}.py" for number in range(12)]
     target = update(dict.fromkeys([*names, "web/same.js"], "1"))
     (target / HASHES).unlink()
+    (target / MANIFEST).rename(target / EARLIER_MANIFEST)
     update(dict.fromkeys(names, "2") | {"web/same.js": "1"})
     assert texts(target / "backups" / "1") == dict.fromkeys(names, "1") and "and 2 more" in capsys.readouterr().err
 
@@ -99,9 +100,20 @@ def test_an_update_never_writes_or_deletes_through_a_link(update, tmp_path, link
     assert (target / "backups" / "1" / link).resolve() == own / points_to
 
 
-def test_a_clone_is_never_overwritten(tmp_path, capsys):
+def test_a_copy_that_the_manager_made_is_updated(update, tmp_path):
+    (target := tmp_path / "custom_nodes" / FOLDER_NAME).mkdir()
+    for name, text in {"old.py": "1", "pyproject.toml": "1", ".tracking": "web/\nold.py\npyproject.toml"}.items():
+        (target / name).write_text(text)
+    update({"new.py": "2", "pyproject.toml": "2"})
+    assert texts(target).items() >= {"pyproject.toml": "2", ".tracking": "new.py\npyproject.toml\n"}.items()
+    assert texts(target / "backups" / "1") == {"old.py": "1", "pyproject.toml": "1"}
+
+
+@pytest.mark.parametrize("marks", [[], [".git", MANIFEST]])
+def test_a_clone_is_never_overwritten(tmp_path, capsys, marks):
     (clone := tmp_path / "custom_nodes" / FOLDER_NAME).mkdir(parents=True)
-    (clone / "__init__.py").write_text("mine")
+    for name in ("__init__.py", *marks):
+        (clone / name).write_text("mine")
     assert main(["install", str(tmp_path)]) == 1
     assert str(clone) in capsys.readouterr().err and (clone / "__init__.py").read_text() == "mine"
 

@@ -9,7 +9,7 @@ import torch
 from host import BACKEND, ON_SERVER
 from support import copy_checkout
 
-from attention_patch.cli.install import FOLDER_NAME
+from attention_patch.cli.install import FOLDER_NAME, TOP_FILES
 from tools.checkout import ROOT
 from tools.comfyui import wan
 from tools.comfyui.server import ComfyUI
@@ -65,7 +65,10 @@ def test_an_installed_copy_gives_the_library_and_the_nodes(route, tmp_path):
     wan.install_test_model(base, wan.Size(dim=128, ffn=8, layers=1))
     run(site / "bin" / "attention-patch", "install", base, **outside)
     assert files_under(base / "custom_nodes" / FOLDER_NAME / "workflows") == files_under(ROOT / "workflows")
+    assert {path.name for path in (base / "custom_nodes" / FOLDER_NAME).iterdir()} >= {".tracking", *TOP_FILES}
     if route is from_wheel:
+        report = run(sys.executable, base / "custom_nodes" / FOLDER_NAME, "doctor", cwd=base)
+        assert f"Nodes: installed in {base / 'custom_nodes' / FOLDER_NAME}" in report
         # Both routes install the same files.
         assert_samples_without_a_forced_back_end(base)
 

@@ -1,5 +1,6 @@
 """Sequence-parallel attention, in three real processes on gloo. Each runs this file as a program."""
 
+import contextlib
 import datetime
 import os
 import random
@@ -31,6 +32,28 @@ def test_three_processes(tmp_path):
     finally:
         for process in processes:
             process.kill()
+
+
+def test_the_ranks_meet_on_the_card_of_q(monkeypatch):
+    class OnSecondCard(torch.Tensor):
+        is_cuda, device = True, torch.device("cuda", 1)
+
+    current = []
+
+    @contextlib.contextmanager
+    def device(chosen):
+        current.append(chosen)
+        yield
+        current.pop()
+
+    def gather(*_):
+        raise ConnectionError(str(current[-1]))
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(distributed, "get_world_size", lambda _: 2)
+    monkeypatch.setattr(distributed, "all_gather_object", gather)
+    with pytest.raises(ConnectionError, match="cuda:1"):
+        attention_sequence_parallel(torch.empty(0).as_subclass(OnSecondCard), None, None)
 
 
 def check(lengths, mode, causal=False, layout="HND", group=None, split="auto"):

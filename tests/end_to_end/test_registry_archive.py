@@ -7,7 +7,7 @@ import pytest
 from host import BACKEND, SHARED_SIZE, WORKFLOWS
 
 from attention_patch import __version__
-from attention_patch.cli.install import FOLDER_NAME, FOLDERS
+from attention_patch.cli.install import FOLDER_NAME, FOLDERS, install
 from attention_patch.kernels.testing import fp64
 from attention_patch.standin.finder import real_location
 from tools.checkout import ROOT
@@ -19,7 +19,15 @@ pytestmark = [
     pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the archive is made of the files that git tracks"),
 ]
 # pyproject.toml names README.md, so `pip install` of the unpacked folder needs it.
-TOP_FILES = {"README.md", "CHANGELOG.md", "__init__.py", "prestartup_script.py", "pyproject.toml", "requirements.txt"}
+TOP_FILES = {
+    "README.md",
+    "CHANGELOG.md",
+    "pyproject.toml",
+    "requirements.txt",
+    "__init__.py",
+    "__main__.py",
+    "prestartup_script.py",
+}
 NODES = {f"AttentionPatch{kind}" for kind in ("", "Loader", "Report", "Compare", "Raylight")}
 VIDEO = wan.Video(128, 128, 9, steps=1)
 
@@ -54,6 +62,12 @@ def test_it_holds_the_whole_pack_and_nothing_else(archive):
     assert not {name.split("/")[0] for name in names} & {"tests", "tools", "benchmarks", "docs", ".ci"}
     cuda_sources = {path.relative_to(ROOT).as_posix() for path in (ROOT / "kernels").rglob("*.cu*") if path.is_file()}
     assert {name for name in names if name.endswith((".cu", ".cuh"))} == cuda_sources != set()
+
+
+def test_install_makes_the_same_copy_and_lists_it_as_the_manager_does(archive, tmp_path):
+    (tmp_path / "custom_nodes").mkdir()
+    listed = set((install(tmp_path) / ".tracking").read_text("utf-8").splitlines())
+    assert listed & tracked() == set(archive.namelist())
 
 
 def test_the_registry_can_read_its_name_and_version_without_running_it(archive):

@@ -221,6 +221,11 @@ def test_a_kernel_that_fails_its_self_test_is_not_timed(card, monkeypatch):
         lambda text: text.replace("FP8_HALF", "FP4"),
         lambda text: json.dumps(json.loads(text) | {"exact": [["sdpa", float("nan")]]}),
         lambda text: json.dumps(json.loads(text) | {"kernels": [["reference", "INT8", "9"]]}),
+        lambda text: json.dumps(json.loads(text) | {"kernels": [["reference", "INT8", 10**400]]}),
+        lambda text: json.dumps(json.loads(text) | {"exact": [["sdpa", 1e-320]]}),
+        lambda text: json.dumps(json.loads(text) | {"exact": [["unheard", 9]]}),
+        lambda text: text.replace("reference", "unheard"),
+        lambda _: "[" * 100_000,
     ],
 )
 def test_a_damaged_file_costs_only_a_timing(card, damage):

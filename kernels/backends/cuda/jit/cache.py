@@ -16,10 +16,10 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(chosen)
-    root = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(root or os.path.expanduser("~/.cache")) / "attention_patch"
+    root = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME") or "~/.cache"
+    chosen = os.environ.get(FOLDER_VARIABLE, "").strip() or os.path.join(root, "attention_patch")
+    # No shell expands a value that comes from a Dockerfile, a service or a launcher.
+    return Path(os.path.expanduser(os.path.expandvars(chosen)))
 
 
 def read_or_build(key: str, build: Callable[[], bytes]) -> bytes:
