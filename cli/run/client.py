@@ -26,6 +26,8 @@ OUTAGE_SECONDS = 30.0
 """How long the server may be out of reach during a run."""
 CANCEL_SECONDS = 3.0
 """For each answer. Whoever cancels wants the command to end."""
+STOP_SECONDS = 2.0
+"""How long a cancelled prompt is watched."""
 VALIDATION_SECONDS = 2.0
 """Between a prompt's arrival and its place in the queue."""
 
@@ -78,17 +80,22 @@ class Client(Connection):
         raise RunError("ComfyUI rejected the workflow:\n  " + "\n  ".join(_causes(answer)))
 
     def cancel(self, prompt_id: str) -> None:
-        """With any prompt that it has queued in turn."""
+        """With any prompt that it has queued in turn, or queues while it is being stopped."""
 
-        def attempt() -> None:
+        def attempt() -> list[str]:
             self.fetch("/queue", {"delete": [prompt_id, *self._own("queue_pending", but=prompt_id)]})
             # Older servers interrupt whatever is running, which may be someone else's.
             for running, client_id in self._queued("queue_running").items():
                 if running == prompt_id or client_id == self._id:
                     self.fetch("/interrupt", {"prompt_id": running})
+            return self._own("queue_running", "queue_pending")
 
+        deadline = time.monotonic() + STOP_SECONDS
         with self.silence_limit(CANCEL_SECONDS):
-            self.retry(attempt, CANCEL_SECONDS)
+            while (left := self.retry(attempt, CANCEL_SECONDS)) and time.monotonic() < deadline:
+                time.sleep(STOP_SECONDS / 20)
+        if set(left) - {prompt_id}:
+            raise RunError("it queues itself again, and has not stopped yet")
 
     def follow(self, prompt_id: str, patience_seconds: float) -> dict[str, dict[str, Any]]:
         """The history of a prompt and of those that it queues in turn, as a meta batch does, up to a failure."""
@@ -176,7 +183,7 @@ class Client(Connection):
         except (LookupError, TypeError):
             raise Unavailable(f"{self.url}/queue did not answer with a queue. Is that a ComfyUI?") from None
 
-    def _own(self, *parts: str, but: str) -> list[str]:
+    def _own(self, *parts: str, but: str = "") -> list[str]:
         return [key for key, client_id in self._queued(*parts).items() if client_id == self._id and key != but]
 
     def _own_after(self, prompt_id: str) -> list[str]:

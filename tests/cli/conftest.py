@@ -14,6 +14,7 @@ def server(monkeypatch):
     monkeypatch.setattr(connection, "RETRY_SECONDS", 0.5)
     monkeypatch.setattr(client, "OUTAGE_SECONDS", 0.5)
     monkeypatch.setattr(client, "VALIDATION_SECONDS", 0.01)
+    monkeypatch.setattr(client, "STOP_SECONDS", 0.1)
     with MockComfyUI() as server:
         yield server
 

@@ -183,8 +183,9 @@ def test_a_workflow_that_queues_itself_is_followed_to_its_clip(run, requeueing, 
 def test_timeout_also_cancels_what_a_workflow_queued_itself(run, server, requeueing):
     requeueing(3, total=9)
     server.finishes = False
-    assert run(sampling(), "--timeout", "0.1")[0] == 1
-    assert "4" in server.posted["queue"][0]["delete"] and server.posted["interrupt"] == [{"prompt_id": "3"}]
+    code, _, err = run(sampling(), "--timeout", "0.1")
+    assert code == 1 and "has not stopped yet" in err
+    assert "4" in server.posted["queue"][0]["delete"] and server.posted["interrupt"][0] == {"prompt_id": "3"}
 
 
 @pytest.mark.parametrize("faults", [[], ["stall"]], ids=["busy", "silent"])
