@@ -62,6 +62,9 @@ class Kernel:
             self._runs[backend] = Run(self.spec.mode, chosen.mode, backend, chosen.reason, layout.exact_share)
         return Result(out, lse, self._runs[backend])
 
+    def executable(self) -> Executable:
+        return self._executable or self._build()
+
     def _build(self) -> Executable:
         executable = BACKENDS[self.plan.backend].build(self.spec, self.plan)
         if selftest.check_once(self.spec, self.plan, executable):
@@ -96,6 +99,11 @@ def attempt(spec: CallSpec, inputs: Inputs) -> Result | Refusal:
 def prepare(spec: CallSpec, inputs: Inputs) -> PreparedCall | Refusal:
     """As `attempt`, but on the CUDA kernels it stops before the output is allocated."""
     return _first_that_works(spec, inputs, _prepare_or_finish, may_refuse=not spec.feature_map)
+
+
+def build(spec: CallSpec, inputs: Inputs) -> None:
+    """Does now whatever only the first call of this spec would do."""
+    _first_that_works(spec, inputs, lambda kernel, _: kernel.executable(), may_refuse=not spec.feature_map)
 
 
 def resolve(spec: CallSpec, refused: str | None = None) -> Kernel | Refusal:

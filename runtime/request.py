@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
@@ -43,7 +43,7 @@ class Call:
     refusal: Refusal | None = None
     """Of a call that the host already knows no kernel takes."""
     own_memory: Callable[[], AbstractContextManager[None]] | None = None
-    """Surrounds whatever the library allocates."""
+    """Surrounds what outlives the call, where the host plans each block's memory. Nothing older may be freed in it."""
     fallback: str
     """The report's name for what `fall_back` runs."""
 
@@ -54,6 +54,9 @@ class Call:
     def unpatched(self) -> Tensor:
         """Computes it as if there were no patch, for its time."""
         return self.fall_back()
+
+    def lasting(self) -> AbstractContextManager[None]:
+        return self.own_memory() if self.own_memory else nullcontext()
 
     def release(self) -> None:
         """Once the library no longer needs the tensors."""
@@ -70,6 +73,7 @@ class Request:
         """`why` says why the call is not the one that the settings name."""
         self.options, self.why, self._branch = options, why, branch
         self._card = card_of(call.q.device)
+        self._must_build = call.own_memory is not None
         self.kind = hash((call.q.device, call.q.shape, call.k.shape, call.mask is None, why))
         """For the report, which takes such calls to last equally long."""
         # Without an NVIDIA card, the host knows which of torch's kernels are sound, and how to do without them.
@@ -90,6 +94,11 @@ class Request:
                 if options.strict:
                     raise
                 return Refusal(str(error))
+        if self._must_build:
+            self._must_build = False
+            # Timing a kernel and testing it leave torch's workspaces behind.
+            with call.lasting():
+                dispatch.build(spec, inputs)
         if self._leaves_exact_to_host:
             kernel = dispatch.resolve(spec)
             if isinstance(kernel, Kernel) and kernel.plan.pv is None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -91,20 +90,17 @@ class SamplingRun:
 
     def attend(self, model_pass: ModelPass, call: Call, place: Place | None) -> Tensor:
         """Only `sla` reads `place`."""
-        tracer, own_memory = model_pass.nan_tracer, call.own_memory
+        tracer = model_pass.nan_tracer
         stats = tracer.stats if tracer else self.stats
-        submit, finish = self._submit, self._finish
-        if own_memory:
-            submit, finish = _within(own_memory, submit), _within(own_memory, finish)
-        outcome, receipt = submit(model_pass, call, place, stats)
+        outcome, receipt = self._submit(model_pass, call, place, stats)
         if isinstance(outcome, Refusal):
             out = call.fall_back()
             stats.count(receipt[0], (call.fallback, outcome.reason))
         else:
             call.release()
-            out = finish(model_pass, call, outcome, receipt, stats)
+            out = self._finish(model_pass, call, outcome, receipt, stats)
         if tracer:
-            with (own_memory or contextlib.nullcontext)():
+            with call.lasting():
                 tracer.check(call.q, call.k, call.v, out)
         return out
 
@@ -148,7 +144,8 @@ class SamplingRun:
         # Only once a kernel has taken such a call, and before this one frees K and V.
         row = stats.uncompared_row(kind) if self.measures_speed_up and stats is self.stats else None
         if row and row[0] != call.fallback:
-            stats.compare(kind, unpatched.stopwatches_for(call))
+            with call.lasting():
+                stats.compare(kind, unpatched.stopwatches_for(call))
         ticket = stats.start(kind, device)
         return request.submit(call, order, share), (ticket, request.why, order_key)
 
@@ -160,9 +157,16 @@ class SamplingRun:
         reason = f"{why}; {ran.reason}" if why and ran.reason else why or ran.reason
         # With a measurement, reading `exact_share` could wait for the device.
         work = measurement or (ran.exact_share if ran.mode == "sla" else None)
-        stats.count(ticket, (ran.kernel, reason), work)
-        if order_key and order is not None and model_pass.orders:
+        if call.own_memory and measurement:
+            # These outlive the block. `heads` and `order` are freed only after the pause, where the host sees it.
+            heads = measurement.heads
+            with call.own_memory():
+                measurement.heads = heads.clone()
+                if order_key and order is not None and model_pass.orders:
+                    model_pass.orders.offer(order_key, order.clone())
+        elif order_key and order is not None and model_pass.orders:
             model_pass.orders.offer(order_key, order)
+        stats.count(ticket, (ran.kernel, reason), work)
         return call.as_result(out)
 
     def _request(self, step: Step, call: Call, why: str | None, video: SelfAttention | None) -> Request:
@@ -172,7 +176,8 @@ class SamplingRun:
         ceiling = math.floor(step.sparsity * CEILINGS) / CEILINGS if self.gathers_units else None
         if not self.branches:
             return request_for(call, self.settings, None, ceiling or step.sparsity, video.keep, None)
-        branch = self.branches.branch(video.block, call.q.device)
+        with call.lasting():
+            branch = self.branches.branch(video.block, call.q.device)
         return request_for(call, self.settings, None, step.sparsity, video.keep, branch, self.branches.block_size)
 
     def _why_dense(self, model_pass: ModelPass, place: Place | None) -> str | None:
@@ -188,11 +193,3 @@ class SamplingRun:
         if step.sparsity:
             self.wants_sparse = True
         return step.why_dense
-
-
-def _within(context: Callable[[], contextlib.AbstractContextManager[None]], function: Any) -> Any:
-    def call(*arguments: Any) -> Any:
-        with context():
-            return function(*arguments)
-
-    return call

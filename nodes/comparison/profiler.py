@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import statistics
 from collections import defaultdict
@@ -88,7 +87,7 @@ class Profiler(Override):
             plain.wants_exact, plain.own_memory = call.wants_exact, None
             self._measuring.append(stopwatch := Stopwatch(call.q.device))
             stopwatch.start()
-            with (call.own_memory or contextlib.nullcontext)():
+            with call.lasting():
                 self._measure(model_pass.blocks, plain, place)
             stopwatch.stop()
             del plain

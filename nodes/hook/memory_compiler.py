@@ -1,7 +1,7 @@
-"""Keeps the kernels' memory out of the record that newer ComfyUIs make of each block's allocations, and replay.
+"""Keeps what outlives a block out of the record that newer ComfyUIs make of each block's allocations, and replay.
 
-The record expects every block to allocate the same, and to free it before it ends. But a self-test runs once, scratch
-space follows each step's sparsity, and token orders and measurements outlive the block.
+Scratch space and outputs belong in the record, where they share pages with the rest of the block. It takes sizes that
+change from step to step, but not a tensor that is left at the block's end, as token orders and measurements are.
 """
 
 from __future__ import annotations

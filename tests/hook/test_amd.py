@@ -58,7 +58,7 @@ def submit(monkeypatch):
         monkeypatch.setattr(dispatch, "attempt", launch)
         dispatch.forget_kernels()
         x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
-        call = SimpleNamespace(q=x, k=x, v=x, mask=None)
+        call = SimpleNamespace(own_memory=None, q=x, k=x, v=x, mask=None)
         return request.Request(Options(mode), None, None, call).submit(call)
 
     return submit

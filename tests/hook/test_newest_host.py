@@ -67,7 +67,7 @@ class AllocationRecord(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.is_paused, self.sizes, self.missed_frees = False, [], 0
+        self.is_paused, self.sizes, self.missed_frees, self.frees = False, [], 0, 0
 
     @contextlib.contextmanager
     def pause(self):
@@ -85,6 +85,7 @@ class AllocationRecord(TorchDispatchMode):
         return out
 
     def free(self):
+        self.frees += 1
         self.missed_frees += self.is_paused
 
 
@@ -97,7 +98,7 @@ def record(monkeypatch):
 
 @pytest.mark.usefixtures("on_reference")
 @pytest.mark.parametrize("containers", [False, True])
-def test_the_memory_compiler_sees_only_the_models_own_tensors(record, monkeypatch, containers):
+def test_the_memory_compiler_gets_the_scratch_space_and_nothing_that_lasts(record, monkeypatch, containers):
     """Over a dense step and a sparse one, with their self-tests, kept token orders and measurements."""
     monkeypatch.setattr(selftest, "passed", type(selftest.passed)(set))
     model, x, override, kept = Model(2, containers=containers), tokens(), patch(), TokenOrders(10**6, cfg_passes=2)
@@ -107,8 +108,8 @@ def test_the_memory_compiler_sees_only_the_models_own_tensors(record, monkeypatc
             model(x, options)
         orders.commit()
     assert selftest.passed and kept.bytes and override.run.stats.sparse_work["sla on reference", None].errors()
-    # Each block makes q, k, v and its sum.
-    assert record.sizes == [x.nbytes] * 4 * 2 * 2 and not record.missed_frees
+    # By itself, each block makes q, k, v and its sum.
+    assert record.frees == len(record.sizes) > 4 * 2 * 2 and not record.missed_frees
 
 
 @pytest.mark.usefixtures("on_reference")
