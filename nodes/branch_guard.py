@@ -9,7 +9,7 @@ from comfy.patcher_extension import WrappersMP
 
 from .hook import wrappers
 from .models.linear_branches import ATTACHMENT
-from .reporting import model_files, status, training_warnings
+from .reporting import model_files, prompt_graph, status, training_warnings
 
 KEY = "attention_patch_loader"
 
@@ -34,5 +34,8 @@ def _check(executor: Any, *args: Any, **kwargs: Any) -> Any:
     loaders = (key for key, node in model_files.model_nodes().items() if node["class_type"] == "AttentionPatchLoader")
     # A patch shows them on its own node.
     status.publish_warnings(next(loaders, None), [] if patch else problems)
-    training_warnings.stop_for(problems, patch and patch.settings)
+    # A LoRA brings a branch into any workflow, and one without our nodes must run as it does without the pack.
+    classes = [node["class_type"] for node in prompt_graph.running_prompt().values()]
+    if not classes or any(name.startswith("AttentionPatch") for name in classes):
+        training_warnings.stop_for(problems, patch and patch.settings)
     return executor(*args, **kwargs)

@@ -197,7 +197,9 @@ def test_a_lost_branch_stops_only_a_workflow_that_has_our_nodes(comfyui):
     for name in (A, pickled):
         with pytest.raises(RunError, match=f"{name} has a linear branch, which UNETLoader drops"):
             comfyui.run(sampling(stock(name), mode="sla"))
-    assert torch.equal(*(wan.sample(comfyui, sampling(stock(name))).latent for name in (A, pickled)))
+    models = stock(A), stock(pickled), lora(stock(A), lora_file(comfyui))
+    first, *others = (wan.sample(comfyui, sampling(model)).latent for model in models)
+    assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize(
