@@ -28,8 +28,8 @@ TORCH_MAGIC = (b"PK\x03\x04", b"\x80")
 WEIGHTS_ENTRIES = ("state_dict", "model_state_dict", "model", "module", "net", "generator")
 """Where training scripts put the weights, in order of preference."""
 PROBE_BYTES = 4096
-ZERO_MATRICES = 3
-"""A model may have a layer of zeros, but not this many side by side."""
+ZERO_MODULES = 3
+"""A model may have a module of zeros, such as an attention that it does not use, but not this many side by side."""
 ROW_SLACK = 16
 """The last bytes of a row may be zeros by chance."""
 AGAIN = "Download it again."
@@ -124,7 +124,7 @@ def _check_zeros(path: Path) -> None:
             return _start_of_zeros(file, start, matrix[1]) == start
 
         runs = (list(run) for is_zero, run in itertools.groupby(matrices, ends_in_zeros) if is_zero)
-        broken = [run[0][3] for run in runs if len(run) >= ZERO_MATRICES]
+        broken = [run[0][3] for run in runs if len({key.rsplit(".", 2)[0] for *_, key in run}) >= ZERO_MODULES]
         tail = 0 if broken else _start_of_zeros(file, offset, offset + data_bytes)
     for start, stop, rows, key in matrices:
         row = max((stop - start) // rows, 1)

@@ -67,7 +67,8 @@ def test_an_installed_copy_gives_the_library_and_the_nodes(route, tmp_path):
     assert files_under(base / "custom_nodes" / FOLDER_NAME / "workflows") == files_under(ROOT / "workflows")
     assert {path.name for path in (base / "custom_nodes" / FOLDER_NAME).iterdir()} >= {".tracking", *TOP_FILES}
     if route is from_wheel:
-        report = run(sys.executable, base / "custom_nodes" / FOLDER_NAME, "doctor", cwd=base)
+        as_a_user = {name: value for name, value in os.environ.items() if name != "COMFYUI_DIR"}
+        report = run(sys.executable, base / "custom_nodes" / FOLDER_NAME, "doctor", cwd=base, env=as_a_user)
         assert f"Nodes: installed in {base / 'custom_nodes' / FOLDER_NAME}" in report
         # Both routes install the same files.
         assert_samples_without_a_forced_back_end(base)

@@ -182,7 +182,7 @@ def zeroed(start, stop):
 
 
 def test_zero_biases_branches_layers_and_rows_still_load(comfyui):
-    is_zero = re.compile(r"bias|proj_l|self_attn\.o\.|head\.head").search
+    is_zero = re.compile(r"bias|proj_l|self_attn\.o\.|cross_attn|head\.head").search
     weights = {key: torch.zeros_like(x) if is_zero(key) else x.clone() for key, x in TRAINED.items()}
     weights["time_projection.1.weight"][-100:] = 0
     loaded = weights_of(comfyui, ours(stored(comfyui, weights)))

@@ -9,7 +9,6 @@ from host import BACKEND, insert, needs, status, witness
 from support import MAX_ERROR
 
 from attention_patch.kernels.testing import fp64
-from attention_patch.runtime import budget
 from attention_patch.runtime.model_pass import CROSS_ATTENTION, NOT_MAIN, NOT_VIDEO, UNLOCATED
 from tools.comfyui import wan
 
@@ -148,8 +147,8 @@ def test_sparse_references_leave_only_text_and_audio_exact(comfyui, family):
     routed = (tokens - text - len(audio) - padding) // 256 * 256 if text else tokens
     (row,) = [row for row in status(comfyui, "nodes") if "exact_share" in row]
     share = 1 - (1 - row["exact_share"]) / (routed / tokens) ** 2
-    # This is the second step of two, and a block takes at least 128 keys.
-    assert share == pytest.approx(max(budget.exact_share(0.3, 0.5, 1), 128 / routed), abs=0.01)
+    # A block takes at least 128 keys.
+    assert share == pytest.approx(max(0.3, 128 / routed), abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -243,10 +243,9 @@ def test_a_recommendation_is_applied_in_one_click(editor, comfyui, look):
 
 
 def test_each_instance_of_a_subgraph_has_its_own_result_and_its_own_button(editor, look):
-    nodes = workflow(mode="sage2")
-    nodes[wan.LOADER] = TRAINED_LOADER
+    nodes = workflow(mode="sage2") | {"32": TRAINED_LOADER}
     nodes[COMPARE] = {"class_type": "AttentionPatchCompare", "inputs": nodes[wan.SAMPLER]["inputs"] | {"steps": 1}}
-    nodes[COMPARE]["inputs"]["model"] = [wan.LOADER, 0]
+    nodes[COMPARE]["inputs"]["model"] = ["32", 0]
     nodes["30"] = {"class_type": "KSampler", "inputs": nodes[wan.SAMPLER]["inputs"] | {"seed": LOOKS.index(look)}}
     nodes["31"] = {"class_type": "SaveLatent", "inputs": {"samples": ["30", 0], "filename_prefix": "second"}}
     show(editor, nodes, n21=[120, 130])
