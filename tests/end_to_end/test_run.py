@@ -56,9 +56,10 @@ def test_forecast_is_set_and_its_line_is_printed(run):
 def test_set_by_id_title_and_class_with_json(run, tmp_path):
     nodes = patched()
     nodes[wan.LATENT]["_meta"] = {"title": "Size v1.0"}
+    nodes[wan.PATCH]["_meta"] = {"title": "Attention Patch (Sage, sparse)"}
     nodes["r"] = {"class_type": "AttentionPatchReport", "inputs": {"model": ["timer", 0], "samples": [wan.SAMPLER, 0]}}
-    changes = ["8.steps=3", "Size v1.0.width=64", "AttentionPatch.mode=int8", "2.strict=True", "2.dense_blocks=0"]
-    changes += ["save.filename_prefix=a=b/1"]
+    changes = ["8.steps=3", "Size v1.0.width=64", "AttentionPatch.mode=int8", "2.dense_blocks=0"]
+    changes += ["Attention Patch.strict=True", "save.filename_prefix=a=b/1"]
     code, out, _ = run({"prompt": nodes}, "--json", "--output", "deep/er", *(f"--set={change}" for change in changes))
     result = json.loads(out)
     assert code == 0 and [(row["kernel"], row["calls"]) for row in result["reports"]["r"]["kernels"]] == [

@@ -14,6 +14,7 @@ from test_templates_run import only, tiny_ltx
 
 from attention_patch.cli.main import main
 from attention_patch.cli.run.workflow import RunError
+from attention_patch.runtime.report.summary import SAME_SPEED
 from tools.comfyui import wan
 from tools.shapes import render, scenes
 
@@ -87,7 +88,12 @@ def test_each_row_is_that_of_a_run_of_its_own(comfyui):
 
     good = [row for row in facts["rows"][1:] if row["psnr"] >= 35]
     best = min(good, key=lambda row: row["seconds"])
-    assert facts["recommended"]["settings"] == best["settings"]
+    # On a card, so small a model gains nothing. The output then shows the closest candidate.
+    if BACKEND != "reference" and best["speed_up"] * SAME_SPEED < 1:
+        assert facts["recommended"]["settings"] is None
+        best = max(good, key=lambda row: row["psnr"])
+    else:
+        assert facts["recommended"]["settings"] == best["settings"]
     both = torch.cat([reference, frames_of(comfyui, make(**best["settings"]))], 3)
     assert (saved_pictures(comfyui, outputs["both"]) - both).abs().max() < 1.6 / 255
     shown = comfyui.fetch(f"/view?type=temp&subfolder={facts['video']['subfolder']}&filename=0-2.jpg")

@@ -189,6 +189,8 @@ def test_our_function_in_torchs_place_still_reaches_the_patch(calls, monkeypatch
 
 @pytest.mark.parametrize("how", ["eager", "compiled", "in torch's place", "both"])
 def test_layer_skipping_still_sees_the_call(how, calls, monkeypatch):
+    if how == "compiled" and torch.__version__ < "2.12":
+        pytest.skip("this Dynamo cannot trace diffusers' own layer skipping")
     model, inputs = placed(*qwen_image())
     whole = run(model, inputs)
     if how in ("in torch's place", "both"):
