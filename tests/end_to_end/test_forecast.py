@@ -16,6 +16,9 @@ pytestmark = pytest.mark.xdist_group("forecast")
 CLIP = render.Clip(frames=2, pixels=32, prompt="ripples", cfg=3, seed=11)
 USUAL = ["euler", "uni_pc", "res_multistep", "dpmpp_2m"]
 FORECAST = [*USUAL, "ddim", "uni_pc_bh2", "ipndm", "deis", "gradient_estimation", "sa_solver"]
+ON_CHANGE = pytest.mark.on_change(
+    "ComfyUI", files=["runtime/forecast/*.py", "nodes/hook/forecasting.py", "tools/comfyui/pinned.py"]
+)
 
 
 def report(comfyui):
@@ -84,6 +87,7 @@ def test_a_sampler_that_can_be_forecast(comfyui, sampler):
     assert len(forecast["real_steps"]) <= (15 if sampler in USUAL else 20)
 
 
+@ON_CHANGE
 @pytest.mark.parametrize("half", [0, 1])
 def test_every_other_sampler_runs_every_step_and_says_why(comfyui, half):
     for sampler in [name for name in choices(comfyui, "sampler_name") if name not in FORECAST][half::2]:
@@ -92,6 +96,7 @@ def test_every_other_sampler_runs_every_step_and_says_why(comfyui, half):
         assert psnr == torch.inf and forecast["reason"].startswith("this sampler"), sampler
 
 
+@ON_CHANGE
 def test_every_scheduler(comfyui):
     for scheduler in choices(comfyui, "scheduler"):
         psnr, forecast = compare(comfyui, with_sampler(scheduler=scheduler))
