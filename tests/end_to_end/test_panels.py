@@ -14,9 +14,13 @@ TRAINED, BROKEN = "trained.safetensors", "broken.safetensors"
 TRAINED_LOADER = {"class_type": "AttentionPatchLoader", "inputs": {"unet_name": TRAINED, "weight_dtype": "default"}}
 REPORT, COMPARE, SPOIL = "20", "21", "22"
 SAVING = re.compile(r"^((Saved|Lost) about [\d.]+ m?s: sampling (ran|took) [\d.]+ times|No time was saved)")
-CROSSED_LOOKS = [("pinned", "nodes-2", "dark"), ("newest", "classic", "dark")]
-"""They add nothing to the other two until the scripts or a front end change."""
-LOOKS = [("pinned", "classic", "light"), ("newest", "nodes-2", "light"), *CROSSED_LOOKS]
+LOOKS = [
+    ("pinned", "classic", "light"),
+    ("newest", "nodes-2", "light"),
+    ("pinned", "nodes-2", "dark"),
+    ("newest", "classic", "dark"),
+]
+"""The others add nothing to the first until the scripts or a front end change."""
 ON_CHANGE = pytest.mark.on_change(
     "Chromium",
     files=["web/*.js", "web/*.css", "tests/end_to_end/editor.py", "tools/comfyui/pinned.py"],
@@ -25,7 +29,7 @@ ON_CHANGE = pytest.mark.on_change(
 
 
 def look_param(look):
-    marks = [ON_SERVER[look[0]], *[ON_CHANGE] * (look in CROSSED_LOOKS)]
+    marks = [ON_SERVER[look[0]], *[ON_CHANGE] * (look != LOOKS[0])]
     return pytest.param(look, marks=marks, id="-".join(look))
 
 

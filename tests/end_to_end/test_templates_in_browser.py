@@ -9,6 +9,13 @@ from host import ON_SERVER, WORKFLOWS, api_form, needs, ui_form
 from PIL import Image
 from template_files import Rectangle, models_of, overlapping
 
+from tools.comfyui.web_packages import NEWEST_FRONT_END
+
+pytestmark = pytest.mark.on_change(
+    "Chromium",
+    files=["workflows/**/*.json", "web/*.js", "web/*.css", "tools/comfyui/pinned.py"],
+    values=NEWEST_FRONT_END,
+)
 SMALLEST_WINDOW = {"width": 1440, "height": 790}
 FULLEST = ["ltx23_image_to_video", "minimax_h3_image_to_video"]
 # Each of these gives [id, [x, y, width, height]] for every node.

@@ -12,8 +12,13 @@ from attention_patch.cli.run import patches, sweeps
 from attention_patch.cli.run.node_types import NodeTypes
 from attention_patch.cli.run.ui_form import stored, to_prompt
 from attention_patch.cli.run.workflow import all_inputs
-from tools.comfyui.web_packages import official_templates
+from tools.comfyui.web_packages import NEWEST_FRONT_END, official_templates
 
+pytestmark = pytest.mark.on_change(
+    "Chromium",
+    files=["cli/run/**/*.py", "workflows/*.json", "web/migration.js", "tools/comfyui/pinned.py"],
+    values=NEWEST_FRONT_END,
+)
 RELEASED = sorted((RECORDED / "workflows").glob("*.json"))
 OFFICIAL = (
     "video_hunyuan_video_1.5_720p_i2v",
