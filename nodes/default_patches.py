@@ -90,7 +90,7 @@ def _with_patches(prompt: Prompt, mode: str, source: str | None) -> Prompt:
     sampled = [(node["inputs"], name) for node in prompt.values() for name in sampled_models(node)]
     for inputs, name in sampled:
         link = inputs[name]
-        if any(node["class_type"] == PATCH for node in upstream_in(prompt, link[0], "model").values()):
+        if has_patch(prompt, link):
             continue
         # It is part of the node's cache key, so it must not change with the rest of the prompt. A colon means subgraph.
         patch_id = f"default-mode-{link[0]}-{link[1]}".replace(":", ".")
@@ -104,6 +104,10 @@ def _with_patches(prompt: Prompt, mode: str, source: str | None) -> Prompt:
         _decline("no sampler or guider in this prompt takes a MODEL")
     _rewire_reports(prompt)
     return prompt
+
+
+def has_patch(prompt: Prompt, model_link: list[Any]) -> bool:
+    return any(node["class_type"] == PATCH for node in upstream_in(prompt, model_link[0], "model").values())
 
 
 def sampled_models(node: dict[str, Any]) -> list[str]:

@@ -53,5 +53,4 @@ class ShownPatch(Override):
 def _patches_every_sampler() -> bool:
     prompt = {key: node for key, node in prompt_graph.running_prompt().items() if "inputs" in node}
     links = (node["inputs"][name] for node in prompt.values() for name in default_patches.sampled_models(node))
-    ways = (prompt_graph.upstream_in(prompt, link[0], "model").values() for link in links)
-    return all(any(node["class_type"] == default_patches.PATCH for node in way) for way in ways)
+    return all(default_patches.has_patch(prompt, link) for link in links)

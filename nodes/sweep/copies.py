@@ -72,9 +72,8 @@ class Copies:
             copy.inputs = node["inputs"] | {name: copy_of(link) for name, link in _links(node).items()}
             copy.set_override_display_id(key)
             for name in self._samplers[key]:
-                copy.inputs[name] = graph.node(CANDIDATE, f"{key}.{name}", model=copy.inputs[name], render=render).out(
-                    0
-                )
+                candidate = graph.node(CANDIDATE, f"{key}.{name}", model=copy.inputs[name], render=render)
+                copy.inputs[name] = candidate.out(0)
         made = {f"frames_{number}": link for number, link in enumerate(self._sure_frames())}
         return {name: copy_of(link) for name, link in {**made, **self._ends}.items()}
 
