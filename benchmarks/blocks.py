@@ -26,6 +26,7 @@ from attention_patch.nodes.models.locator import Locator
 from attention_patch.runtime.model_pass import current
 from attention_patch.runtime.settings import Settings
 from tools.comfyui.pinned import find_comfyui
+from tools.comfyui.wan import NO_BOUND
 
 from .device import ROUND_MS, ROUNDS, describe, find_device
 
@@ -164,7 +165,7 @@ def main() -> None:
     device = find_device()
     layers = comfyui_layers(device)
     print("{card}, torch {torch}. Milliseconds for one block, and its speed against stock.".format(**describe(device)))
-    print("max_error is off: the weights are random, so with a bound sla would skip nothing.")
+    print(NO_BOUND)
     stock = "cuDNN" if device.type == "cuda" else "torch"
     print(f"{'':12}{'heads':>6}{'tokens':>8}{stock:>9}" + "".join(f"{name:>16}" for name in PATCHES))
     torch.manual_seed(0)

@@ -85,7 +85,8 @@ def microseconds(call: Call, device: torch.device) -> float:
 def measure(mode: str, device: torch.device, rounds: int) -> float:
     """Prints a row, and returns the most that the node adds."""
     sigmas = SimpleNamespace(percent_to_sigma=lambda percent: 1 - percent)
-    override = Override(Settings(mode, SPARSITY, strict=True, dense_blocks=((0, 0),)), sigmas, device)
+    settings = Settings(mode, SPARSITY, strict=True, max_error=0, dense_blocks=((0, 0),))
+    override = Override(settings, sigmas, device)
     locator = Locator(Layout(VIDEO, before=TEXT), BLOCKS, TEXT)
     current.model_pass = HookedPass(override, override.run.step(0.5), {}, locator)
     calls = calls_for(override, device)
@@ -130,7 +131,7 @@ def main() -> None:
         raise SystemExit("The benchmark needs a GPU, and torch found none. --no-kernels needs none.")
     device = torch.device("cpu" if arguments.no_kernels else "cuda")
     name = "No kernels" if arguments.no_kernels else torch.cuda.get_device_name()
-    print(f"{name}, torch {torch.__version__}. Microseconds of the host's time for a call.")
+    print(f"{name}, torch {torch.__version__}. Microseconds of the host's time for a call, with max_error off.")
     print(f"{'':22}{'library':>9}{'node':>9}{'containers':>12}")
     with torch.inference_mode(), without_kernels() if arguments.no_kernels else contextlib.nullcontext():
         most = max(measure(mode, device, arguments.rounds) for mode in MODES)

@@ -1,7 +1,8 @@
 """A whole prompt in a real ComfyUI, with a newly added node: its speed against stock, beside its quality.
 
-The speed is that of Wan 2.1 1.3B (random weights, 832 x 480 x 81, 20 steps, no CFG), from the prompt's start to its end
-on the server's clock, with the model loaded and the kernels compiled. The PSNR is the small Wan's against dense.
+The speed is that of Wan 2.1 1.3B (random weights and so no max_error, 832 x 480 x 81, 20 steps, no CFG), from the
+prompt's start to its end on the server's clock, with the model loaded and the kernels compiled.
+The PSNR is the small Wan's against dense.
 """
 
 from __future__ import annotations
@@ -56,6 +57,7 @@ def warm_up(comfyui: ComfyUI, patches: Iterable[dict[str, Any]], video: wan.Vide
 
 
 def speeds(comfyui: ComfyUI, patches: Patches, video: wan.Video) -> Iterator[tuple[str, dict[str, Any]]]:
+    print(wan.NO_BOUND)
     warm_up(comfyui, patches.values(), video)
     stock = timed_prompt(comfyui, video, {})
     for name, patch in [("stock", dict[str, Any]()), *patches.items()]:

@@ -62,9 +62,9 @@ class AttentionPatch(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **inputs: Any) -> io.NodeOutput:
-        # An export of format 1 has the one and lacks the other. Its references were never skipped.
-        if "sparse_start" in inputs:
-            inputs.setdefault("references", "exact")
+        # An export of format 1 has the one and lacks the other. It had no bound, and never skipped references.
+        if "sparse_start" in inputs and "references" not in inputs:
+            inputs = {"max_error": 0.0, "references": "exact"} | inputs
         settings, node_id = read_inputs(inputs), cls.hidden.unique_id if cls.hidden else None
         source = default_patches.source_of(prompt_graph.running_prompt().get(node_id or "", {}))
         if source and not default_patches.applies_to(model):
@@ -134,15 +134,15 @@ def setting_inputs() -> list[io.Input]:
         ),
         io.Float.Input(
             "max_error",
-            default=0.0,
+            default=Settings.max_error,
             min=0.0,
             max=1.0,
             step=0.005,
             round=0.001,
             optional=True,
             tooltip="sla only: an attention head whose measured error would pass this gets more exact work, which"
-            " takes longer. It is in the unit that the node shows, and 0 is off. It needs regroup, and does not work"
-            " with drop.",
+            " takes longer. It is in the unit that the node shows, and 0 is off. With drop, without regroup, or"
+            " off the CUDA kernels, the default is ignored, and any other value stops sla from skipping.",
         ),
         io.Combo.Input(
             "references",

@@ -41,7 +41,7 @@ class AttentionPatchReport(io.ComfyNode):
             found = samplings.among(patch.patch_id, before)
             runs = {node_id: sampling.runs for node_id, sampling in found.items()}
             warnings = [] if runs else [NOT_USED]
-            facts = samplings.report_on(status.card(), patch.settings, patch.source, runs, *warnings)
+            facts = samplings.report_on(status.card(), patch.run.settings, patch.source, runs, *warnings)
         else:
             facts = samplings.report_on(status.card(), None, None, {}, NO_PATCH)
         text = "\n".join([*all_warnings(facts), *facts["lines"]])

@@ -35,7 +35,7 @@ def apply(
     skipped: str = "auto",
     regroup: bool = True,
     strict: bool = False,
-    max_error: float | None = None,
+    max_error: float | None = Settings.max_error,
     references: str = Settings.references,
     scheduler: Any = None,
     forecast: float = Settings.forecast,

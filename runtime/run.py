@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -57,6 +58,9 @@ class SamplingRun:
         self.schedule = Schedule(settings, to_sigma, falls=is_default_sla)
         self.gathers_units = is_default_sla and gathers_units(machine_of(device))
         """Only such kernels keep token orders, measure their error, and take the share as data."""
+        # Nobody asked for the default bound, so it must not cost the other recipes their sparsity, or bring a warning.
+        if not self.gathers_units and settings.max_error == Settings.max_error:
+            self.settings = replace(settings, max_error=0.0)
         self.orders = TokenOrders()
         self.forecaster: Forecaster | None = None
         self.stats = CallStats()
@@ -166,7 +170,8 @@ class SamplingRun:
                     model_pass.orders.offer(order_key, order.clone())
         elif order_key and order is not None and model_pass.orders:
             model_pass.orders.offer(order_key, order)
-        stats.count(ticket, (ran.kernel, reason), work)
+        planned_share = 1 - model_pass.step.sparsity if self.settings.max_error else None
+        stats.count(ticket, (ran.kernel, reason), work, planned_share)
         return call.as_result(out)
 
     def _request(self, step: Step, call: Call, why: str | None, video: SelfAttention | None) -> Request:

@@ -27,7 +27,8 @@ class Settings:
     skipped: str = "auto"
     regroup: bool = True
     strict: bool = False
-    max_error: float = 0.0
+    max_error: float = 0.3
+    """Only this value yields where no bound can apply. Workflows store it, so a later change would make theirs warn."""
     references: str = "sparse"
     sparse_start: float = 0.0
     sparse_end: float = 1.0

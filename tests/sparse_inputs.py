@@ -32,3 +32,16 @@ def own_key(heads, tokens, head_dim=64):
     q, _, v = torch.randn(3, 1, heads, tokens, head_dim)
     q *= (11 * head_dim**0.5) ** 0.5 / q.norm(dim=3, keepdim=True)
     return q, q + torch.randn_like(q) / 10, v
+
+
+def loud_rope(side, energy, head_dim=128):
+    """As in H3's last block: two pairs of channels that turn with the row and the column hold this share of the energy
+    of smooth queries and keys, and the values' sizes are log-normal.
+    """
+    places = torch.cartesian_prod(*[torch.arange(float(side))] * 2)
+    phases = places / side @ torch.randn(2, 2, head_dim) * 6 + 2 * math.pi * torch.rand(2, 1, head_dim)
+    q, k = phases.cos() * (2 * (1 - energy)) ** 0.5
+    angles = places / 10
+    q[:, :4] = k[:, :4] = torch.cat([angles.cos(), angles.sin()], 1) * (energy * head_dim / 2) ** 0.5
+    v = torch.randn_like(q) * torch.randn(len(q), 1).exp()
+    return [x[None, None] for x in (2 * q, 2 * k, v)]

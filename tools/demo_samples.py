@@ -67,6 +67,7 @@ def compare(size: wan.Size, video: wan.Video) -> None:
                     "No GPU: the kernels are simulated in torch, so the demo shows their results but not their speed."
                 )
             print(f"Wan with random weights: width {size.dim}, {size.layers} blocks, {video.tokens:,} tokens")
+            print(wan.NO_BOUND)
             samples = {}
             for name in with_progress([NO_PATCH, *patches]):
                 if name == NO_PATCH:

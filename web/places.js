@@ -45,3 +45,8 @@ export function linkTo(node, input) {
 export function inputOf(node, widget) {
   return node.inputs.find((input) => input.widget?.name === widget.name);
 }
+
+// The max_error of a newly added patch.
+export function defaultBound() {
+  return LiteGraph.registered_node_types[PATCH].nodeData.input.optional.max_error[1].default;
+}

@@ -1,11 +1,10 @@
 // Applies Attention Compare's recommendation and leaves a workflow that runs with it, as one step that undo takes back.
 import { app } from "../../scripts/app.js";
-import { PATCH, allPlaces, inputOf, isEnabled, isSampler, linkTo, nameOf } from "./places.js";
+import { PATCH, allPlaces, defaultBound, inputOf, isEnabled, isSampler, linkTo, nameOf } from "./places.js";
 import { addPatch, addSampler, modelLinks, mute } from "./rewiring.js";
 import { machine } from "./server.js";
 
 const BYPASS = 4;
-const EXACT = { mode: "dense", max_error: 0 };
 
 // Returns the buttons, as {label, apply}. `settings` is null where no patch is best.
 export function offersFor(settings, compare, places) {
@@ -42,7 +41,8 @@ function changesFor(settings, compare, places) {
 
 // A bypassed patch would lose its forecast, and get the default mode.
 function orExact(settings, patch) {
-  return settings ?? (machine.default?.mode || (patch && widgetOf(patch, "forecast")?.value !== 0) ? EXACT : null);
+  const exact = { mode: "dense", max_error: defaultBound() };
+  return settings ?? (machine.default?.mode || (patch && widgetOf(patch, "forecast")?.value !== 0) ? exact : null);
 }
 
 function offerToAdd(compare, recommended) {

@@ -1,5 +1,5 @@
 // Hides the inputs of an Attention Patch that only sla reads, while another mode is chosen.
-import { inputOf, linkTo } from "./places.js";
+import { defaultBound, inputOf, linkTo } from "./places.js";
 
 const NAMES = ["sparsity", "sparse_start", "sparse_end", "dense_blocks", "skipped", "regroup", "max_error", "references"];
 
@@ -8,8 +8,8 @@ export function showSparseWidgets(patch) {
   const mode = patch.widgets.find((widget) => widget.name === "mode");
   const mayBeSparse = mode.value === "sla" || isLinked(mode);
   for (const widget of patch.widgets.filter(({ name }) => NAMES.includes(name))) {
-    // The other modes warn of a max_error, so it must be within reach.
-    const isWarnedOf = widget.name === "max_error" && widget.value > 0;
+    // The other modes warn of a max_error that the user chose, so it must be within reach.
+    const isWarnedOf = widget.name === "max_error" && ![0, defaultBound()].includes(widget.value);
     const isHidden = !mayBeSparse && !isLinked(widget) && !isWarnedOf;
     if (Boolean(widget.hidden) === isHidden) continue;
     widget.hidden = widget.options.hidden = isHidden;

@@ -65,6 +65,7 @@ def main() -> None:
             print(f"{name:12}{value:5}{row['passes']:6.1f} passes{row['psnr']:6.1f} dB, worst {row['worst_psnr']:.1f}")
             arguments.json.write_text(json.dumps(results), "utf-8")
         wan.install_test_model(comfyui.base, prompt.WAN_1_3B)
+        print(wan.NO_BOUND)
         prompt.warm_up(comfyui, [SAGE2, {"mode": "sla"}], prompt.VIDEO)
         results["stock_seconds"] = prompt.timed_prompt(comfyui, prompt.VIDEO, {})["seconds"]
         for (name, value, setting), row in zip(settings, results["rows"], strict=True):

@@ -89,7 +89,7 @@ def _as_measured(settings: Settings | None) -> dict[str, Any] | None:
     if settings is None:
         return None
     if settings.mode != "sla":
-        # Any other value would bring a warning.
+        # A bound of the user's own would bring a warning.
         return {"mode": settings.mode, "max_error": settings.max_error}
     inputs = asdict(settings) | {"dense_blocks": ""}
     return {name: value for name, value in inputs.items() if name not in ("strict", "forecast")}

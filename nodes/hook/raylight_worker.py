@@ -140,7 +140,7 @@ class InnerAttention(Override):
         run, card = self.run, card_of(self.run.device)
         if run.stats.calls and (reasons := verdict.why_mode_unused(run)):
             run.warnings.append(f"No call ran as {self.settings.mode}: {reasons}.")
-        facts = report(card, self.settings, [run])
+        facts = report(card, run.settings, [run])
         lines = [f"Attention Patch in raylight on {card.name}: {facts['summary']}", *facts["warnings"], *facts["lines"]]
         # Ray shows what a worker prints in ComfyUI's console. A worker's logging is not set up.
         print("\n  ".join(dict.fromkeys(lines)), flush=True)

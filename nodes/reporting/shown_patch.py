@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...runtime.report.run_report import report
+from ...runtime.report.summary import NOTABLE_SPARSITY
 from ...runtime.settings import Settings
 from .. import default_patches
 from ..hook import wrappers
@@ -13,7 +14,6 @@ from . import metadata, prompt_graph, samplings, status, training_warnings
 
 DEFAULT_ID = "default"
 """Stands for all of the default mode's patches in the routes."""
-NOTABLE_SPARSITY = 0.02
 
 
 class ShownPatch(Override):
@@ -41,11 +41,11 @@ class ShownPatch(Override):
             return []
         if _patches_every_sampler():
             return []
-        reached = report(status.card(), self.settings, [run])["sparsity_reached"]
-        if reached is None or abs(reached - slider) < NOTABLE_SPARSITY:
+        planned = report(status.card(), self.settings, [run])["sparsity_planned"]
+        if planned is None or abs(planned - slider) < NOTABLE_SPARSITY:
             return []
         return [
-            f"This sampler reached a sparsity of {reached:.2f}, because {slider:g} is the mean over all of the steps,"
+            f"This sampler was given a sparsity of {planned:.2f}, because {slider:g} is the mean over all of the steps,"
             " and another sampler has no patch. Give that one a patch too, or set the slider by this figure."
         ]
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from ... import __version__
 from ...runtime.forecast.forecaster import NOT_SMOOTH
 from ...runtime.report.run_report import all_warnings, is_own, report
+from ...runtime.report.summary import added_work
 from .. import default_patches
 from ..reporting import results, status
 from ..reporting.prompt_graph import Prompt
@@ -107,6 +108,7 @@ class Sweep:
         facts = report(status.card(), None, self.render.runs)
         kernels = list(dict.fromkeys(row["kernel"] for row in facts["kernels"] if is_own(row["kernel"])))
         ran, warnings, skipped = list(kernels) or ["ComfyUI's own attention"], all_warnings(facts), 0
+        warnings += added_work(facts)
         if forecast := facts["forecast"]:
             skipped = forecast["steps"] - len(forecast["real_steps"])
             ran.append(f"{skipped} of {forecast['steps']} steps forecast")

@@ -101,8 +101,10 @@ class CallStats:
         stopwatch.start()
         return kind, stopwatch
 
-    def count(self, ticket: Ticket, row: Row, work: Measurement | float | None = None) -> None:
-        """`work` is a sparse call's measurement, or its exact share if it has none."""
+    def count(
+        self, ticket: Ticket, row: Row, work: Measurement | float | None = None, planned_share: float | None = None
+    ) -> None:
+        """The last two are a sparse call's, as `SparseWork.unread` holds them."""
         kind, stopwatch = ticket
         if stopwatch:
             stopwatch.stop()
@@ -115,7 +117,7 @@ class CallStats:
             series.calls += 1
             self.calls[row] += 1
             if work is not None:
-                self.sparse_work[row].unread.append(work)
+                self.sparse_work[row].unread.append((work, planned_share))
 
     def seconds(self, row: Row) -> float | None:
         """An estimate for all the row's calls, or None where nothing could be timed. Waits for the device."""

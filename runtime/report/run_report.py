@@ -32,13 +32,16 @@ def report(card: Card, settings: Settings | None, runs: Sequence[SamplingRun], *
     shares = [share for work in works for share in work.exact_shares()]
     # The slider is a mean over these steps too.
     shares += [1.0] * sum(row["calls"] for row in kernels if (row["reason"] or "").startswith(EARLY_STEP))
+    reached = finite_mean(1 - share for share in shares)
+    planned = None if reached is None else reached + sum(work.added_share() for work in works) / len(shares)
     cause = next((run.not_finite for run in runs if run.not_finite), None)
     facts: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "card": {"name": card.name, "family": card.family},
         "settings": settings and asdict(settings) | {"dense_blocks": list(map(list, settings.dense_blocks))},
         "kernels": kernels,
-        "sparsity_reached": _rounded(finite_mean(1 - share for share in shares)),
+        "sparsity_reached": _rounded(reached),
+        "sparsity_planned": _rounded(planned),
         "measured_error": _measured_error(works),
         **_speed_up(runs),
         "baseline": ", ".join(sorted({name for run in runs for name in run.stats.baseline_names()})) or None,

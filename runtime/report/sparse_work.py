@@ -15,35 +15,44 @@ from ...kernels.record import Measurement
 class SparseWork:
     def __init__(self) -> None:
         self._exact_shares: list[float] = []
+        self._added_share = 0.0
         self._errors: list[float] = []
         self._worst_error = 0.0
-        self.unread: list[Measurement | float] = []
-        """Each call's measurement, or its exact share if it has none."""
+        self.unread: list[tuple[Measurement | float, float | None]] = []
+        """Each call's measurement, or else its exact share. Under a bound, also the share that the schedule gave it."""
 
     def _read(self) -> None:
         """With one copy for each device and shape, however many calls there were."""
         groups = defaultdict(list)
         unread, self.unread = self.unread, []
-        for work in unread:
+        for work, planned in unread:
             if isinstance(work, Measurement):
-                groups[work.heads.device, work.heads.shape].append(work)
+                groups[work.heads.device, work.heads.shape].append((work, planned))
             else:
                 self._exact_shares.append(work)
         for (device, _), group in groups.items():
             if device.type == "cuda":
                 # The calls may have run on another stream than the reader's.
                 torch.cuda.synchronize(device)
-            heads = torch.stack([measurement.heads for measurement in group]).cpu()
+            heads = torch.stack([measurement.heads for measurement, _ in group]).cpu()
             self._worst_error = max(self._worst_error, float(heads[..., 0].nan_to_num(posinf=0).max()))
             means = heads.mean((1, 2)).tolist()
-            for measurement, (error, share) in zip(group, means, strict=True):
-                self._exact_shares.append(measurement.layout.exact_share(share))
+            for (measurement, planned), (error, share) in zip(group, means, strict=True):
+                layout = measurement.layout
+                self._exact_shares.append(layout.exact_share(share))
                 self._errors.append(error)
+                if planned is not None and math.isfinite(share):
+                    self._added_share += layout.exact_share(share) - layout.exact_share(layout.share_for(planned))
 
     def exact_shares(self) -> list[float]:
         """Of each call. Waits for the device."""
         self._read()
         return self._exact_shares
+
+    def added_share(self) -> float:
+        """What the bound added to those, in all. Waits for the device."""
+        self._read()
+        return self._added_share
 
     def errors(self) -> list[float]:
         """Of each call that measured one. Waits for the device."""

@@ -10,6 +10,7 @@ LOW_ERROR, HIGH_ERROR = 0.05, 0.25
 """Between them lies what is usual for `sla`. The help pages give the same figures."""
 NOTABLE_SETUP_SHARE = 0.1
 """Of the time saved."""
+NOTABLE_SPARSITY = 0.02
 
 
 def is_simulated(kernel: str) -> bool:
@@ -23,7 +24,17 @@ def summary(facts: dict[str, Any], own_kernels: list[str], is_trained: bool = Fa
     sentences = [_saving(facts, own_kernels)]
     if saved > 0 and setup > max(1, NOTABLE_SETUP_SHARE * saved):
         sentences.append(f"This run also spent {duration(setup)} on compiling and timing kernels.")
-    return " ".join([*sentences, _advice(facts, is_trained)])
+    return " ".join([*sentences, *added_work(facts), _advice(facts, is_trained)])
+
+
+def added_work(facts: dict[str, Any]) -> list[str]:
+    """A sentence, if the bound made the run notably slower than its slider would."""
+    planned, reached = facts["sparsity_planned"], facts["sparsity_reached"]
+    if reached is None or planned - reached < NOTABLE_SPARSITY:
+        return []
+    return [
+        f"Some heads needed more exact work, so max_error lowered the sparsity from {planned:.2f} to {reached:.2f}."
+    ]
 
 
 def _saving(facts: dict[str, Any], own_kernels: list[str]) -> str:

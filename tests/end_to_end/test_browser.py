@@ -75,7 +75,8 @@ def test_add_wire_set_queue_read_save_and_reload(editor, comfyui):
     editor.choose_mode(patch, "int8")
     prompt, saved = editor.prompt(), editor.do("return app.graph.serialize();")
     stored = {node["type"]: node.get("widgets_values") or [] for node in saved["nodes"]}
-    assert stored["AttentionPatch"] == ["int8", sparsity, 0.2, 1, "", "auto", True, False, 0, Settings.references, 0]
+    added = [Settings.max_error, Settings.references, 0]
+    assert stored["AttentionPatch"] == ["int8", sparsity, 0.2, 1, "", "auto", True, False, *added]
     assert (
         stored["AttentionPatchReport"] == []
         and f"on {BACKEND}" not in json.dumps(saved)

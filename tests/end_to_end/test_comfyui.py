@@ -43,7 +43,8 @@ def test_the_inputs_in_their_stored_order(comfyui):
     assert node["display_name"] == "Attention Patch (Sage, sparse)"
     assert node["input_order"]["required"] == ["model", "mode", "sparsity"]
     optional = {"sparse_start": Settings.sparse_start, "sparse_end": 1.0, "dense_blocks": "", "skipped": "auto"}
-    optional |= {"regroup": True, "strict": False, "max_error": 0, "references": Settings.references, "forecast": 0}
+    optional |= {"regroup": True, "strict": False, "max_error": Settings.max_error}
+    optional |= {"references": Settings.references, "forecast": 0}
     assert node["input_order"]["optional"] == list(optional)
     inputs = {name: spec[1] for group in ("required", "optional") for name, spec in node["input"][group].items()}
     assert {name: inputs[name]["default"] for name in optional} == optional

@@ -47,7 +47,7 @@ def run(comfyui, family="wan", loader=None, text=TEXT, steps=1, sampled="patch",
     sampler = {"add_noise": "enable", "noise_seed": 0, "steps": steps, "start_at_step": 0, "end_at_step": steps}
     sampler |= {"cfg": 1, "sampler_name": "euler", "scheduler": "simple", "return_with_leftover_noise": "disable"}
     sampler |= {"positive": ["tiny", 1], "negative": ["tiny", 1], "latent_image": ["tiny", 2], "file": uuid.uuid4().hex}
-    patch = {"ray_actors": ["loader", 0], "enabled": True, "mode": "sla", "sparsity": 0.7} | patch
+    patch = {"ray_actors": ["loader", 0], "enabled": True, "mode": "sla", "sparsity": 0.7, "max_error": 0} | patch
     earlier = comfyui.log.stat().st_size
     nodes = {
         "tiny": {"class_type": "TinyModel", "inputs": model},

@@ -101,6 +101,8 @@ def test_max_error_buys_exact_work_and_the_report_shows_it(comfyui):
     bounded = report(free["measured_error"] / 2)
     assert bounded["measured_error"] <= 1.25 * free["measured_error"] / 2
     assert bounded["sparsity_reached"] < free["sparsity_reached"] == 0.8 and bounded["warnings"] == []
+    assert bounded["sparsity_planned"] == 0.8 and "max_error" not in free["summary"]
+    assert f"lowered the sparsity from 0.80 to {bounded['sparsity_reached']:.2f}" in bounded["summary"]
     (warning,) = report(0.001)["warnings"]
     assert warning.startswith("max_error 0.001 was missed")
 

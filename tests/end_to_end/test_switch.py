@@ -139,7 +139,7 @@ def test_the_setting_runs_the_mode_and_says_so(comfyui, switch, plain):
 
 
 def test_sla_is_a_newly_added_node(comfyui, switch):
-    with_node = wan.sample(comfyui, wan.workflow(VIDEO, mode="sla"))
+    with_node = wan.sample(comfyui, wan.workflow(VIDEO, mode="sla", max_error=Settings.max_error))
     switch("sla")
     assert torch.equal(sample(comfyui, wan.workflow(VIDEO))[0], with_node.latent)
     assert status(comfyui, "nodes", "default") == with_node.ran and f"sla on {BACKEND}" in with_node.kernels

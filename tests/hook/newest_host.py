@@ -92,7 +92,9 @@ class Model(torch.nn.Module):
 
 
 def patch(mode="sla", earlier=None, dense_blocks=()):
-    return Override(Settings(mode, 0.75, sparse_start=0.2, dense_blocks=dense_blocks), LINEAR_SIGMAS, DEVICE, earlier)
+    """With no bound, under which random tokens would skip nothing."""
+    settings = Settings(mode, 0.75, max_error=0, sparse_start=0.2, dense_blocks=dense_blocks)
+    return Override(settings, LINEAR_SIGMAS, DEVICE, earlier)
 
 
 def tokens():

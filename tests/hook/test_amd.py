@@ -105,3 +105,5 @@ def test_a_run_keeps_token_orders_and_bounds_its_error_only_on_kernels_that_can(
     made = run.SamplingRun(Settings("sla", max_error=0.1), torch.device("meta"), float)
     assert made.gathers_units == has_units
     assert ["needs the CUDA kernels" in text for text in verdict.max_error_warnings(made)] == [True] * (not has_units)
+    default = run.SamplingRun(Settings("sla"), torch.device("meta"), float)
+    assert default.settings.max_error == Settings.max_error * has_units and not verdict.max_error_warnings(default)

@@ -9,6 +9,7 @@ from PIL import ImageDraw
 from attention_patch.nodes.comparison.chart import chart
 from attention_patch.nodes.comparison.profiler import CANDIDATES, NO_PATCH, Measurements, Workload
 from attention_patch.nodes.comparison.results import comparison, table
+from attention_patch.runtime.settings import Settings
 
 MEASURED = {
     NO_PATCH: (10, 0.002),
@@ -49,7 +50,7 @@ def measured(kernel="a kernel", **changes):
 def test_the_recommendation_holds_all_that_a_patch_needs_to_run_as_measured():
     settings = comparison(measured(), 0.05, False, WORKLOAD)["recommended"]["settings"]
     sparse = {"sparsity": 0.5, "skipped": "auto", "regroup": True, "references": "sparse", "sparse_start": 0}
-    assert settings == {"mode": "sla", "sparse_end": 1, "dense_blocks": "", "max_error": 0} | sparse
+    assert settings == {"mode": "sla", "sparse_end": 1, "dense_blocks": "", "max_error": Settings.max_error} | sparse
 
 
 def test_the_advice_gives_the_saving_and_places_the_default_sla():

@@ -6,6 +6,8 @@ from attention_patch.runtime.report.summary import summary
 
 FACTS = {"kernels": [{}], "warnings": [], "forecast": None, "measured_error": 0.12, "setup_seconds": 0.3}
 FACTS |= {"seconds_saved": 9.5, "sampling_speed_up": 2.83, "settings": {"mode": "sla", "strict": False}}
+FACTS |= {"sparsity_planned": 0.8, "sparsity_reached": 0.79}
+ADDED = "Some heads needed more exact work, so max_error lowered the sparsity from 0.80 to 0.55."
 SAVED, DONE = "Saved about 9.5 s: sampling ran 2.8 times as fast.", "Nothing needs doing."
 LOST = "Lost about 2.0 s: sampling took 1.25 times as long."
 SLOWER = {"seconds_saved": -2, "sampling_speed_up": 0.8}
@@ -21,6 +23,7 @@ OURS, SIMULATED = ["sla on mma"], ["sla on reference"]
         (FORECAST, [], f"{SAVED} {DONE}"),
         ({"warnings": ["a", "b"]}, OURS, f"{SAVED} Read the 2 warnings."),
         ({"measured_error": 0.3}, OURS, f"{SAVED} The error is high: look at the result, or lower sparsity."),
+        ({"sparsity_reached": 0.55}, OURS, f"{SAVED} {ADDED} {DONE}"),
         ({"setup_seconds": 20}, OURS, f"{SAVED} This run also spent 20.0 s on compiling and timing kernels. {DONE}"),
         (SLOWER, OURS, f"{LOST} Try mode auto."),
         (SLOWER | {"settings": {"mode": "auto", "strict": False}}, OURS, f"{LOST} Run without the patch."),

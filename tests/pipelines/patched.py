@@ -1,11 +1,17 @@
 """What the tests of apply() share: where they run, and how they call a model."""
 
+import functools
+
 import torch
 from support import CARD
 from torch.utils._pytree import tree_map_only
 
+import attention_patch
+
 BACKEND = next(iter(CARD.architecture.kernels), "reference")
 DEVICE = "cpu" if BACKEND == "reference" else "cuda"
+# Under a bound, these random models would skip little.
+apply = functools.partial(attention_patch.apply, max_error=None)
 
 
 def placed(model, inputs):

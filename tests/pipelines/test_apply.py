@@ -10,13 +10,13 @@ import weakref
 
 import pytest
 import torch
-from patched import BACKEND, DEVICE, calls_by_reason, placed, run
+from patched import BACKEND, DEVICE, apply, calls_by_reason, placed, run
 from tiny_diffusers import VIDEO, diffusers, flux, generate, qwen_image, wan, wan_pipeline
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 
 import attention_patch
-from attention_patch import KernelError, apply
+from attention_patch import KernelError
 from attention_patch.kernels.testing import fp64
 from attention_patch.runtime.model_pass import UNLOCATED
 from tools.checkout import ROOT

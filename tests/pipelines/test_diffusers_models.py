@@ -4,12 +4,11 @@ import sys
 
 import pytest
 import torch
-from patched import BACKEND, calls_by_reason, placed, run
+from patched import BACKEND, apply, calls_by_reason, placed, run
 from tiny_diffusers import FRAME, MODELS, PROMPT, TEXT, VIDEO, diffusers, wan_animate_2
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from attention_patch import apply
 from attention_patch.kernels.testing import fp64
 from attention_patch.pipelines.families import FAMILIES
 from attention_patch.pipelines.model_pass import OWN_ORDER

@@ -5,10 +5,10 @@ import statistics
 
 import pytest
 import torch
-from patched import BACKEND, calls_by_reason, placed, run
+from patched import BACKEND, apply, calls_by_reason, placed, run
 from tiny_diffusers import PIPELINES, VIDEO, diffusers, generate, wan, wan_pipeline
 
-from attention_patch import apply
+import attention_patch
 from attention_patch.kernels.testing import fp64
 from attention_patch.pipelines.timesteps import as_sigmas, share_left
 from attention_patch.runtime.schedule import Schedule
@@ -103,3 +103,12 @@ def test_max_error_buys_exact_work():
     assert reports[1]["measured_error"] <= 0.03 < reports[0]["measured_error"]
     assert reports[1]["sparsity_reached"] < reports[0]["sparsity_reached"]
     assert "max_error needs" in apply(model, "sage2", max_error=0.1).report()["warnings"][0]
+
+
+@pytest.mark.parametrize(("skipped", "bound"), [("auto", Settings.max_error), ("drop", 0)])
+def test_the_default_bound_applies_where_it_can(calls, skipped, bound):
+    model, inputs = placed(*wan(layers=1))
+    with attention_patch.apply(model, "sla", skipped=skipped, strict=True) as patch:
+        run(model, inputs)
+    assert [call.spec.max_error or 0 for call in calls if call.is_sparse] == [bound]
+    assert patch.report()["warnings"] == []

@@ -4,11 +4,10 @@ import copy
 
 import pytest
 import torch
-from patched import placed, run
+from patched import apply, placed, run
 from tiny_diffusers import PIPELINES, diffusers, generate, wan, wan_pipeline
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from attention_patch import apply
 from attention_patch.kernels.testing import fp64
 
 STEPS = 16

@@ -10,8 +10,11 @@ from release_surface import RECORDED, parameters, promised
 
 import attention_patch
 from attention_patch.kernels.testing import fp64
+from attention_patch.runtime.settings import Settings
 
 EXPORTS = promised("exports")
+NEW_DEFAULTS = {"apply": {"*, max_error=None": f"*, max_error={Settings.max_error}"}}
+"""Each has its upgrade step in the changelog."""
 
 
 def assert_takes_the_same_calls(function, before):
@@ -38,7 +41,8 @@ def test_signatures(name):
     function = attention_patch
     for part in name.split("."):
         function = getattr(function, part)
-    assert_takes_the_same_calls(function, EXPORTS["signatures"][name])
+    changed = NEW_DEFAULTS.get(name, {})
+    assert_takes_the_same_calls(function, [changed.get(before, before) for before in EXPORTS["signatures"][name]])
 
 
 @pytest.mark.parametrize("module", ["sageattention", "sageattention.core"])

@@ -17,6 +17,7 @@ from ..checkout import ROOT
 from .server import ComfyUI
 
 MODEL_FILE = "random_wan.safetensors"
+NO_BOUND = "max_error is off: the weights are random, so with a bound sla would skip nothing."
 LOADER, PATCH, SHIFT, POSITIVE, NEGATIVE, LATENT, SAMPLER = "1", "2", "3", "5", "6", "7", "8"
 
 
@@ -101,12 +102,13 @@ def install_test_model(base: Path, size: Size | None = None) -> None:
 def workflow(video: Video, **patch: Any) -> dict[str, Any]:
     """The shipped workflow without CFG, ending at the latent.
 
-    Its patch has a new node's defaults for what `patch` leaves out. With no `patch` inputs, there is no such node.
+    Its patch has a new node's defaults for what `patch` leaves out, but no `max_error`, under which random weights
+    would skip nothing. With no `patch` inputs, there is no such node.
     """
     shipped = json.loads((ROOT / "workflows" / "api" / "wan21_text_to_video.json").read_text("utf-8"))
     nodes = {node: shipped[node] for node in (LOADER, PATCH, SHIFT, LATENT, SAMPLER)}
     nodes[LOADER]["inputs"]["unet_name"] = MODEL_FILE
-    nodes[PATCH]["inputs"] |= patch
+    nodes[PATCH]["inputs"] |= {"max_error": 0.0} | patch
     if not patch:
         nodes[SHIFT]["inputs"]["model"] = nodes.pop(PATCH)["inputs"]["model"]
     nodes[LATENT]["inputs"] |= {"width": video.width, "height": video.height, "length": video.frames}

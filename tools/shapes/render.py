@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from attention_patch.cli.install import install
+from attention_patch.runtime.settings import Settings
 
 from ..comfyui import wan
 from ..comfyui.server import ComfyUI
@@ -55,6 +56,9 @@ def serve(*more_models: Path, backend: str | None = None) -> Iterator[ComfyUI]:
 
 def workflow(clip: Clip, model: str = FILE.name, **patch: Any) -> dict[str, Any]:
     """A latent frame stands for four of Wan's, and a pixel for four."""
+    # These models are trained, so they keep the bound.
+    if patch:
+        patch.setdefault("max_error", Settings.max_error)
     nodes = wan.workflow(wan.Video(4 * clip.pixels, 4 * clip.pixels, 4 * clip.frames - 3, clip.steps), **patch)
     nodes[wan.LOADER] = {
         "class_type": "AttentionPatchLoader",
