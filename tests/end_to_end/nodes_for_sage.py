@@ -56,6 +56,10 @@ class TakesWhatItFinds:
         return {"ui": {"error": [float((sageattn(q, k, v).cpu() - exact).norm() / exact.norm())]}}
 
 
+class UpscaleWithFlashVSR(TakesWhatItFinds):
+    pass
+
+
 class ShowMessage:
     RETURN_TYPES, FUNCTION = (), "show"
 
@@ -65,4 +69,5 @@ class ShowMessage:
         return {"optional": {"text": ("STRING",), "choice": (choices,), "use_sage": ("BOOLEAN",)}}
 
 
-NODE_CLASS_MAPPINGS = {x.__name__: x for x in (PatchWithSage, LastRunOfTheNodesLibrary, TakesWhatItFinds, ShowMessage)}
+NODES = (PatchWithSage, LastRunOfTheNodesLibrary, TakesWhatItFinds, UpscaleWithFlashVSR, ShowMessage)
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}

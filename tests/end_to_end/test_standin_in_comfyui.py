@@ -1,7 +1,7 @@
 """Workflows and flags that need `sageattention`, in a real ComfyUI that lacks it."""
 
 import pytest
-from host import BACKEND, ON_SERVER, insert, status
+from host import BACKEND, ON_SERVER, insert, status, store_settings
 
 from attention_patch.kernels.testing import fp64
 from attention_patch.standin.finder import real_location
@@ -43,8 +43,15 @@ def test_a_pack_that_takes_what_it_finds_is_exact_unless_someone_asks(comfyui):
             comfyui.fetch("/settings/AttentionPatch.DefaultMode", mode)
             assert is_exact() == (mode == "dense")
     finally:
-        comfyui.fetch("/settings/AttentionPatch.DefaultMode", "off")
+        store_settings(comfyui.base, "{}")
     assert is_exact()
+
+
+def test_flashvsr_asks_for_no_other_node(comfyui):
+    outputs = comfyui.run(
+        {name: {"class_type": name, "inputs": {}} for name in ("TakesWhatItFinds", "UpscaleWithFlashVSR")}
+    )
+    assert outputs["TakesWhatItFinds"]["error"][0] < 1e-5 < outputs["UpscaleWithFlashVSR"]["error"][0]
 
 
 @ON_SERVER["crowded"]
