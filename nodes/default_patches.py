@@ -20,11 +20,11 @@ from .hook import wrappers
 from .hook.host import SLOT
 from .reporting import metadata
 from .reporting.prompt_graph import Prompt, is_link, upstream_in
+from .sampler_rule import may_sample, sampled_inputs
 
 PATCH, REPORT, COMPARE = "AttentionPatch", "AttentionPatchReport", "AttentionPatchCompare"
 SOURCE = "default_mode"
 """In such a node's `_meta`: where the mode was set. The editor drops it, which leaves an ordinary node."""
-SAMPLER_OUTPUTS = ("GUIDER", "LATENT", "IMAGE", "VIDEO", "AUDIO")
 _log = logging.getLogger("attention_patch")
 
 
@@ -114,21 +114,15 @@ def sampled_models(node: dict[str, Any]) -> list[str]:
     """The names of the inputs through which a node takes a model that it samples, or bundles for a sampler."""
     kind = comfy_nodes.NODE_CLASS_MAPPINGS.get(node["class_type"])
     links = [name for name, value in node["inputs"].items() if is_link(value)]
-    if kind is None or not links or node["class_type"] in (REPORT, COMPARE):
+    if kind is None or not links:
         return []
-    outputs, is_bundle = list(map(str, kind.RETURN_TYPES)), "PIPE" in str(kind.RETURN_TYPES)
-    is_sampler = is_bundle or any(output in SAMPLER_OUTPUTS for output in outputs)
-    if not is_sampler and set(outputs) - {"*"}:
+    outputs = list(map(str, kind.RETURN_TYPES))
+    if not may_sample(node["class_type"], outputs):
         return []
     types = kind.INPUT_TYPES()
     declared = {**types.get("required", {}), **types.get("optional", {})}
-    # A node that expands into a sampler may save the result itself, or give it as any type.
-    if not is_sampler and not any(str(spec[0]) == "CONDITIONING" for spec in declared.values()):
-        return []
-    # A node that hands the model on may only prepare a latent for the sampler after it.
-    if "MODEL" in outputs and not is_bundle and "steps" not in declared:
-        return []
-    return [name for name in links if name in declared and str(declared[name][0]) == "MODEL"]
+    sampled = sampled_inputs({name: str(spec[0]) for name, spec in declared.items()}, outputs)
+    return [name for name in links if name in sampled]
 
 
 def _rewire_reports(prompt: Prompt) -> None:

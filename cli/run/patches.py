@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from ...nodes.sampler_rule import may_sample, sampled_inputs
 from ..progress import note
 from .node_types import NodeTypes
 from .workflow import (
@@ -23,9 +24,6 @@ from .workflow import (
 
 PATCH_TYPES = (PATCH, "AttentionPatchRaylight")
 REPORT = "AttentionPatchReport"
-SAMPLER_OUTPUTS = {"GUIDER", "LATENT", "IMAGE", "VIDEO", "AUDIO"}
-NOT_SAMPLERS = ("AddNoise", REPORT, "AttentionPatchCompare")
-"""They take a model and have such an output. Compare samples, but leaves a patch out."""
 
 
 def patch_ids(workflow: Workflow) -> list[str]:
@@ -76,22 +74,12 @@ def ensure_patched(
 
 def _sampled_models(workflow: Workflow, types: NodeTypes) -> list[Place]:
     places = []
-    for node_id, name, value in all_inputs(workflow):
-        class_type = workflow[node_id]["class_type"]
-        if source_of(workflow, value) and types.input(class_type, name).type == "MODEL" and _samples(class_type, types):
-            places.append((node_id, name))
+    for node_id, node in workflow.items():
+        class_type = node["class_type"]
+        if may_sample(class_type, outputs := types.outputs(class_type)):
+            sampled = sampled_inputs({name: spec.type for name, spec in types.inputs(class_type).items()}, outputs)
+            places += [(node_id, name) for name in sampled if source_of(workflow, node["inputs"].get(name))]
     return places
-
-
-def _samples(class_type: str, types: NodeTypes) -> bool:
-    outputs = types.outputs(class_type)
-    # Several packs bundle the model into a "pipe" for their own samplers.
-    if any("PIPE" in kind for kind in outputs):
-        return True
-    if class_type in NOT_SAMPLERS or SAMPLER_OUTPUTS.isdisjoint(outputs):
-        return False
-    # A node that hands the model on may only prepare a latent for the sampler after it.
-    return "MODEL" not in outputs or "steps" in types.inputs(class_type)
 
 
 def _insert(workflow: Workflow, sampled: list[Place], types: NodeTypes, reserved_ids: Iterable[str]) -> None:

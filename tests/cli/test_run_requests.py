@@ -147,6 +147,12 @@ def test_mode_adds_a_patch_for_each_model_that_samples(run, server):
     assert posted["9"]["inputs"] == {"model": ["lora", 0], "mode": "sla", "sparsity": 0.5}
 
 
+@pytest.mark.parametrize(("kind", "source"), [("ExpandsIntoAnything", "3"), ("AddNoise", "1"), ("ShowModel", "1")])
+def test_mode_patches_what_the_default_mode_does(run, server, kind, source):
+    assert run(sampling(other=node(kind, model=["1", 0])), "--mode", "sla")[0] == 0
+    assert server.prompts[0]["other"]["inputs"]["model"] == [source, 0]
+
+
 def test_mode_keeps_the_wiring_of_a_workflow_with_a_patch(run, server):
     nodes = sampling(patch=node("AttentionPatch", model=["1", 0], mode="auto"), x=node("KSampler", model=["patch", 0]))
     code, _, err = run(nodes, "--mode", "int8")
