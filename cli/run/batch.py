@@ -14,7 +14,7 @@ from .assignments import assign
 from .connection import Connection
 from .model_names import match_separators
 from .node_types import NodeTypes
-from .ui_form import convert, stored, to_prompt
+from .ui_form import convert, stored
 from .uploads import Uploader
 from .workflow import Place, RunError, Workflow
 
@@ -23,7 +23,8 @@ class Job(NamedTuple):
     prompt: Workflow
     options: dict[str, Any]
     """The other keys of the POST's body."""
-    seeds: dict[Place, int]
+    seeds: dict[str, int]
+    """By NODE.INPUT."""
 
 
 class Batch:
@@ -33,26 +34,10 @@ class Batch:
         self._converted = None if given.prompt else convert(given.saved or {}, types.object_info)
         self.workflow = copy.deepcopy(self._converted.prompt if self._converted else given.prompt or {})
         self._count: int = arguments.count or 1
-
-        # Notes and bypassed nodes have ids too.
-        saved_ids = [str(node.get("id")) for node in (given.saved or {}).get("nodes", ()) if isinstance(node, dict)]
-        if arguments.mode is not None:
-            patches.ensure_patched(self.workflow, types, saved_ids)
-            patches.set_on_patches(self.workflow, "mode", arguments.mode)
-        if arguments.sweep:
-            sweeps.ensure_swept(self.workflow, types, saved_ids)
-        if arguments.sparsity is not None:
-            patches.set_on_patches(self.workflow, "sparsity", arguments.sparsity)
-        if arguments.forecast is not None:
-            patches.set_forecast(self.workflow, arguments.forecast, types)
-        self._assigned = assigned = {assign(self.workflow, assignment, types) for assignment in arguments.set}
-        modes = [self.workflow[node_id]["inputs"].get("mode") for node_id in patches.patch_ids(self.workflow)]
-        if arguments.sparsity is not None and "sla" not in modes:
-            note("--sparsity only applies in mode sla")
+        self._assigned = assigned = _edit(self.workflow, given.saved or {}, arguments, types)
         if arguments.dry_run:
             # A real run leaves this check to the server.
-            for node in self.workflow.values():
-                types.require(node["class_type"])
+            types.require_all(self.workflow)
         else:
             downloads.check_folder(arguments.output)
         match_separators(self.workflow, types)
@@ -67,10 +52,9 @@ class Batch:
 
     def __iter__(self) -> Iterator[Job]:
         for _ in range(self._count):
-            chosen = {place: next(values) for place, values in self._seeds.items()}
-            prompt = copy.deepcopy(self.workflow)
-            for (node_id, name), seed in chosen.items():
-                prompt[node_id]["inputs"][name] = seed
+            prompt, chosen = copy.deepcopy(self.workflow), {}
+            for (node_id, name), values in self._seeds.items():
+                prompt[node_id]["inputs"][name] = chosen[f"{node_id}.{name}"] = next(values)
             if self._converted:
                 self._converted.work_out_texts(prompt, self._assigned)
             yield Job(prompt, self._options(prompt), chosen)
@@ -90,15 +74,25 @@ class Batch:
 
     def _saved_as(self, saved: dict[str, Any], prompt: Workflow) -> dict[str, Any] | None:
         with contextlib.suppress(RunError):
-            object_info = self._types.object_info
-            if given := self._source.prompt:
-                # The editor also sends what its previews and buttons hold, which no conversion gives.
-                converted = to_prompt(saved, object_info)
-                prompt = copy.deepcopy(prompt)
-                for node_id in given.keys() & converted.keys():
-                    inputs = prompt[node_id]["inputs"]
-                    for name in given[node_id]["inputs"].keys() - converted[node_id]["inputs"].keys():
-                        if inputs[name] == given[node_id]["inputs"][name]:
-                            del inputs[name]
-            return stored.matching(saved, prompt, object_info)
+            return stored.matching(saved, prompt, self._types.object_info, self._source.prompt)
         return None
+
+
+def _edit(workflow: Workflow, saved: dict[str, Any], arguments: argparse.Namespace, types: NodeTypes) -> set[Place]:
+    """Makes the changes that the command line asks for. Returns the inputs that `--set` gave."""
+    # Notes and bypassed nodes have ids too.
+    saved_ids = [str(node.get("id")) for node in saved.get("nodes", ()) if isinstance(node, dict)]
+    if arguments.mode is not None:
+        patches.ensure_patched(workflow, types, saved_ids)
+        patches.set_on_patches(workflow, "mode", arguments.mode)
+    if arguments.sweep:
+        sweeps.ensure_swept(workflow, types, saved_ids)
+    if arguments.sparsity is not None:
+        patches.set_on_patches(workflow, "sparsity", arguments.sparsity)
+    if arguments.forecast is not None:
+        patches.set_forecast(workflow, arguments.forecast, types)
+    assigned = {assign(workflow, assignment, types) for assignment in arguments.set}
+    modes = [workflow[node_id]["inputs"].get("mode") for node_id in patches.patch_ids(workflow)]
+    if arguments.sparsity is not None and "sla" not in modes:
+        note("--sparsity only applies in mode sla")
+    return assigned

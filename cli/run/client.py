@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import math
-import os
 import threading
 import time
-import urllib.parse
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from .connection import Connection, NotSent, Refused, Unavailable
@@ -104,7 +100,7 @@ class Client(Connection):
         following: str | None = prompt_id
         while following:
             entries[following] = self.wait(following, patience_seconds, since)
-            if _failure(entries[following]):
+            if failure_of(entries[following]):
                 break
             following = next((later for later in self._own_after(following) if later not in entries), None)
             if following and time.monotonic() >= since + patience_seconds:
@@ -136,14 +132,6 @@ class Client(Connection):
             # A short run is noticed soon, and a long one is seldom disturbed.
             time.sleep(min(0.25, 0.03 + (time.monotonic() - started) / 20))
         raise TimedOut(patience_seconds)
-
-    def download(self, file: Mapping[str, str], target: Path) -> None:
-        """`file` is as the history names it. After a failure, `target` may hold a part of it."""
-        query = urllib.parse.urlencode({key: file[key] for key in ("filename", "subfolder", "type") if file.get(key)})
-        with target.open("wb") as copy:
-            copy.writelines(self.stream(f"/view?{query}"))
-            copy.flush()
-            os.fsync(copy.fileno())
 
     def listen(self, on_event: Callable[[str, dict[str, Any]], None]) -> bool:
         """Follows progress in the background. That takes aiohttp, which ComfyUI brings; a run works without it."""
@@ -196,7 +184,7 @@ class Client(Connection):
         with contextlib.suppress(Refused):
             while prompt_id not in recent and len(recent) == count:
                 count = 4 * count + 1
-                recent = self.retry(functools.partial(self.ask, f"/history?max_items={count}"), OUTAGE_SECONDS)
+                recent = self.get(f"/history?max_items={count}", OUTAGE_SECONDS)
         later = itertools.dropwhile(lambda key: key != prompt_id, recent)
         return [key for key in later if _client_of(recent[key].get("prompt")) == self._id] + queued
 
@@ -233,13 +221,8 @@ def _causes(rejection: dict[str, Any]) -> list[str]:
     return of_nodes or [str(general).strip()]
 
 
-def raise_if_failed(entry: dict[str, Any]) -> None:
+def failure_of(entry: dict[str, Any]) -> str | None:
     """`entry` is a prompt's, in the history."""
-    if failure := _failure(entry):
-        raise RunError(failure)
-
-
-def _failure(entry: dict[str, Any]) -> str | None:
     status = entry.get("status") or {}
     for event, details in status.get("messages", ()):
         if event == "execution_error":

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
+import signal
 import uuid
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 from ..progress import note, printable, show_progress
-from . import downloads, signals, source
+from . import downloads, source
 from .batch import Batch, Job
-from .client import Client, TimedOut, raise_if_failed
+from .client import Client, TimedOut, failure_of
 from .results import FORMAT_VERSION, Result, as_json
 from .workflow import RunError, Workflow
 
@@ -24,17 +26,35 @@ def run(arguments: argparse.Namespace) -> int:
     command = _Command(arguments)
     code, error = 0, None
     try:
-        with signals.terminating_as_interrupt():
+        with _terminating_as_interrupt():
             command.run()
     except (RunError, OSError) as failure:
         code, error = 1, str(failure)
     except KeyboardInterrupt as interrupt:
-        code, error = signals.exit_code(interrupt), "interrupted"
+        # As a shell reports it.
+        code, error = 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT), "interrupted"
     if error:
         note(error)
     if arguments.json and (error or not arguments.dry_run):
         print(json.dumps(as_json(command.results, command.uploads, error), indent=None if error else 2))
     return code
+
+
+@contextlib.contextmanager
+def _terminating_as_interrupt() -> Iterator[None]:
+    """So that the command cancels its run and tidies up, as after Ctrl-C."""
+
+    def interrupt(number: int, _frame: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    with contextlib.ExitStack() as stack:
+        # Only the main thread may set handlers. A signal that is ignored, as under nohup, stays so.
+        with contextlib.suppress(ValueError):
+            for number in signal.Signals:
+                if number.name in ("SIGTERM", "SIGHUP", "SIGBREAK") and signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, interrupt)
+                    stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 class _Command:
@@ -63,15 +83,14 @@ class _Command:
                 self._collect(client, self._execute(client, job))
 
     def _execute(self, client: Client, job: Job) -> dict[str, dict[str, Any]]:
-        seeds = {f"{node_id}.{name}": seed for (node_id, name), seed in job.seeds.items()}
         if self._arguments.count:
-            chosen = "".join(f", {place}={seed}" for place, seed in seeds.items())
+            chosen = "".join(f", {place}={seed}" for place, seed in job.seeds.items())
             self._print(f"Run {len(self.results) + 1} of {self._arguments.count}{chosen}")
         # Chosen here, so that the prompt can be cancelled even before the server's answer has come.
         prompt_id = str(uuid.uuid4())
         try:
             prompt_id = client.queue(job.prompt, job.options, prompt_id)
-            self.results.append(Result(prompt_id, seeds))
+            self.results.append(Result(prompt_id, job.seeds))
             return client.follow(prompt_id, self._timeout)
         except (KeyboardInterrupt, TimedOut):
             _cancel(client, prompt_id)
@@ -82,19 +101,16 @@ class _Command:
         result = self.results[-1]
         result.prompt_id, entry = list(entries.items())[-1]
         shown = [pair for each in entries.values() for pair in (each.get("outputs") or {}).items() if pair[1]]
-        folder: Path = self._arguments.output
         problems = []
         for file in downloads.output_files(output for _, output in shown):
             try:
-                result.files.append(str(downloads.save(client, file, folder)))
+                result.files.append(str(downloads.save(client, file, self._arguments.output)))
             except RunError as error:
                 problems.append(str(error))
             else:
                 self._print(f"Saved {result.files[-1]}")
-        try:
-            raise_if_failed(entry)
-        except RunError as error:
-            raise RunError("\n  ".join([str(error), *problems])) from None
+        if failure := failure_of(entry):
+            raise RunError("\n  ".join([failure, *problems]))
         result.read_reports(dict(shown), client)
         self._print("\n".join(result.report_lines()))
         if problems:

@@ -95,6 +95,10 @@ class Connection:
                 f"{self.url}{path} did not answer with JSON. Is that a ComfyUI, or a login page?"
             ) from None
 
+    def get(self, path: str, seconds: float | None = None) -> Any:
+        """As `ask`, with `retry`."""
+        return self.retry(lambda: self.ask(path), seconds)
+
     def retry(self, attempt: Callable[[], T], seconds: float | None = None, deadline: float = math.inf) -> T:
         """Repeats `attempt`, which must be safe to repeat, until the server has failed for `seconds` on end.
 

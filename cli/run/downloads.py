@@ -6,13 +6,13 @@ import itertools
 import os
 import re
 import sys
+import urllib.parse
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..whole_files import check_writable, partial_file
-from .client import Client
-from .connection import Refused
+from .connection import Connection, Refused
 from .workflow import RunError
 
 MAX_NAME_BYTES = 255
@@ -38,11 +38,11 @@ def output_files(outputs: Iterable[dict[str, Any]]) -> Iterable[dict[str, Any]]:
     return files.values()
 
 
-def save(client: Client, file: dict[str, Any], folder: Path) -> Path:
+def save(connection: Connection, file: dict[str, Any], folder: Path) -> Path:
     partial = partial_file(folder)
     failed = f"{file['filename']} was not saved"
     try:
-        client.retry(lambda: client.download(file, partial))
+        connection.retry(lambda: _download(connection, file, partial))
         return next(path for path in _names(folder, file["filename"]) if _publish(partial, path))
     except Refused as error:
         cause = "the server no longer has it" if error.status == 404 else f"{error.status} {error.reason}"
@@ -51,6 +51,14 @@ def save(client: Client, file: dict[str, Any], folder: Path) -> Path:
         raise RunError(f"{failed}: {error}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _download(connection: Connection, file: dict[str, Any], target: Path) -> None:
+    query = urllib.parse.urlencode({key: file[key] for key in ("filename", "subfolder", "type") if file.get(key)})
+    with target.open("wb") as copy:
+        copy.writelines(connection.stream(f"/view?{query}"))
+        copy.flush()
+        os.fsync(copy.fileno())
 
 
 def _names(folder: Path, filename: str) -> Iterator[Path]:

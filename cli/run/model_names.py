@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from pathlib import PureWindowsPath
 
 from .node_types import NodeTypes
 from .ui_form.declared import Declared
@@ -25,11 +25,6 @@ def _is_in_a_subfolder(value: object) -> bool:
 
 
 def _as_listed(name: str, declared: Declared) -> str:
-    options = [option for option in declared.options.get("options", ()) if isinstance(option, str)]
-    if name in options:
-        return name
-    return next((option for option in options if _parts(option) == _parts(name)), name)
-
-
-def _parts(name: str) -> list[str]:
-    return re.split(r"[/\\]+", name)
+    listed = [choice for choice in declared.choices if isinstance(choice, str)]
+    alike = (choice for choice in listed if PureWindowsPath(choice).parts == PureWindowsPath(name).parts)
+    return name if name in listed else next(alike, name)

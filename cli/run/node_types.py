@@ -8,7 +8,7 @@ from typing import Any
 
 from .connection import Connection, Refused
 from .ui_form.declared import Declared, declared_inputs
-from .workflow import RunError
+from .workflow import RunError, Workflow
 
 
 class NodeTypes:
@@ -20,7 +20,7 @@ class NodeTypes:
     @functools.cached_property
     def object_info(self) -> dict[str, Any]:
         """Every node's declaration, which can take many megabytes."""
-        everything = self._ask("/object_info")
+        everything = self._connection.get("/object_info")
         self._known |= everything
         return everything
 
@@ -35,8 +35,7 @@ class NodeTypes:
 
     def inputs(self, class_type: str) -> dict[str, Declared]:
         if class_type not in self._inputs:
-            declared = declared_inputs(self._declaration(class_type).get("input", {}))
-            self._inputs[class_type] = {spec.name: spec for spec in declared}
+            self._inputs[class_type] = declared_inputs(self._declaration(class_type))
         return self._inputs[class_type]
 
     def input(self, class_type: str, name: str) -> Declared:
@@ -49,11 +48,17 @@ class NodeTypes:
             raise RunError(f"the server has no node {class_type}: install its pack there, and restart ComfyUI")
         return self.inputs(class_type)
 
+    def require_all(self, workflow: Workflow) -> None:
+        for node in workflow.values():
+            self.require(node["class_type"])
+
     def _declaration(self, class_type: str) -> dict[str, Any]:
         """Empty for a node that the server lacks, which the server itself names when it gets the prompt."""
         if class_type not in self._known:
             try:
-                answer = self._ask(f"/object_info/{urllib.parse.quote(class_type, safe='', errors='replace')}")
+                answer = self._connection.get(
+                    f"/object_info/{urllib.parse.quote(class_type, safe='', errors='replace')}"
+                )
             except Refused as error:
                 # A proxy may pass on only the routes that run a prompt, or take a slash in the name for a path.
                 if error.status not in (403, 404):
@@ -61,6 +66,3 @@ class NodeTypes:
                 answer = {}
             self._known[class_type] = answer.get(class_type, {})
         return self._known[class_type]
-
-    def _ask(self, path: str) -> dict[str, Any]:
-        return self._connection.retry(lambda: self._connection.ask(path))

@@ -8,19 +8,7 @@ from typing import Any
 from ...nodes.sampler_rule import may_sample, sampled_inputs
 from ..progress import note
 from .node_types import NodeTypes
-from .workflow import (
-    PATCH,
-    PATCH_FORMAT_1,
-    Place,
-    RunError,
-    Workflow,
-    all_inputs,
-    downstream,
-    label,
-    new_ids,
-    source_of,
-    upstream,
-)
+from .workflow import PATCH, PATCH_FORMAT_1, Place, RunError, Workflow, downstream, label, new_ids, source_of, upstream
 
 PATCH_TYPES = (PATCH, "AttentionPatchRaylight")
 REPORT = "AttentionPatchReport"
@@ -57,17 +45,16 @@ def ensure_patched(
     workflow: Workflow, types: NodeTypes, reserved_ids: Iterable[str] = (), option: str = "--mode"
 ) -> None:
     """A workflow that uses a patch keeps its wiring, because it may leave a model unpatched on purpose."""
-    patches = set(patch_ids(workflow))
+    patches = patch_ids(workflow)
     sampled = _sampled_models(workflow, types)
-    if any(source_of(workflow, value) in patches for _, _, value in all_inputs(workflow)):
-        patched = downstream(workflow, patches)
+    patched = downstream(workflow, patches)
+    if patched.difference(patches):
         for node_id, name in sampled:
-            if source_of(workflow, workflow[node_id]["inputs"][name]) not in patched:
+            if workflow[node_id]["inputs"][name][0] not in patched:
                 note(f"{option} does not reach node {label(workflow, node_id)}, whose {name} has no Attention Patch")
         return
     if not sampled:
-        for node in workflow.values():
-            types.require(node["class_type"])
+        types.require_all(workflow)
         raise RunError(f"{option} has no place for an Attention Patch: no sampler or guider here takes a MODEL")
     _insert(workflow, sampled, types, reserved_ids)
 
@@ -108,8 +95,8 @@ def _new_inputs(types: NodeTypes) -> dict[str, object]:
 def _rewire_reports(workflow: Workflow, added: set[str]) -> None:
     """An Attention Report reads its facts from the patched model that made its samples."""
     for inputs in (node["inputs"] for node in workflow.values() if node["class_type"] == REPORT):
-        model = source_of(workflow, inputs.get("model"))
-        for node_id in upstream(workflow, inputs.get("samples")):
-            if node_id in added and model and model in upstream(workflow, [node_id, 0]):
-                inputs["model"] = [node_id, 0]
-                break
+        model, samples = source_of(workflow, inputs.get("model")), source_of(workflow, inputs.get("samples"))
+        if model and samples:
+            patches = (node_id for node_id in upstream(workflow, [samples]) if node_id in added)
+            if patch := next((node_id for node_id in patches if model in upstream(workflow, [node_id])), None):
+                inputs["model"] = [patch, 0]

@@ -36,7 +36,7 @@ class Result:
     def _from_status_route(self, connection: Connection) -> dict[str, Any]:
         # A server without the pack has no such route, and the outputs are safe by now.
         with contextlib.suppress(RunError):
-            latest = connection.retry(lambda: connection.ask("/attention_patch/status")).get("reports", {})
+            latest = connection.get("/attention_patch/status").get("reports", {})
             return {key: found["report"] for key, found in latest.items() if found["prompt_id"] == self.prompt_id}
         return {}
 
@@ -63,14 +63,7 @@ def as_json(results: list[Result], uploads: dict[str, str], error: str | None) -
     facts: dict[str, Any] = {"format_version": FORMAT_VERSION}
     if error:
         facts["error"] = error
-    if results:
-        facts |= {
-            "prompt_id": results[-1].prompt_id,
-            "files": [file for result in results for file in result.files],
-            "reports": results[-1].reports,
-            "comparisons": results[-1].comparisons,
-            "sweeps": results[-1].sweeps,
-            "uploads": uploads,
-            "runs": [asdict(result) for result in results],
-        }
+    if runs := [asdict(result) for result in results]:
+        facts |= {key: runs[-1][key] for key in ("prompt_id", "reports", "comparisons", "sweeps")}
+        facts |= {"files": [file for result in results for file in result.files], "uploads": uploads, "runs": runs}
     return facts

@@ -45,11 +45,7 @@ def read(path: Path) -> Source:
             stored = _parse(file.read(MAX_BYTES + 1), name, budget) if tags is None else tags
     except OSError as error:
         raise RunError(f"{name} cannot be read: {error.strerror}") from None
-    source = Source()
-    problems: list[RunError] = []
-    pending = [stored]
-    while pending:
-        pending += reversed(_unwrap(pending.pop(), source, name, budget, problems))
+    source, problems = _unwrap(stored, name, budget)
     # Past a limit, the half that was read must not run in the place of the whole.
     budget.spend(nodes=len(source.prompt or ()))
     if source.prompt or source.saved:
@@ -94,28 +90,26 @@ def _parse(content: bytes | str, name: str, budget: Budget) -> Any:
         raise RunError(f"{name} holds a number with too many digits") from None
 
 
-def _unwrap(value: Any, source: Source, name: str, budget: Budget, problems: list[RunError]) -> list[Any]:
-    """Gives `source` the first workflow of each form, or returns where to look next.
-
-    `problems` matter only if there is none.
-    """
-    # Replicate takes the workflow as a string, and VideoHelperSuite encodes the prompt twice.
-    if isinstance(value, str) and value.lstrip().startswith(("{", '"')):
-        try:
-            return [_parse(value, f"the workflow inside {name}", budget)]
-        except RunError as error:
-            problems.append(error)
-    if not isinstance(value, dict):
-        return []
-    if isinstance(value.get("nodes"), list):
-        source.saved = source.saved or value
-    elif any(isinstance(node, dict) and "class_type" in node for node in value.values()):
-        source.prompt = source.prompt or _checked(value, name)
-    else:
-        _read_options(value, source, name)
-        _read_attachments(value, source, name)
-        return [value[key] for key in WRAPPERS if key in value]
-    return []
+def _unwrap(stored: Any, name: str, budget: Budget) -> tuple[Source, list[RunError]]:
+    """The first workflow of each form, and the problems on the way, which matter only if there is none."""
+    source, problems, pending = Source(), [], [stored]
+    while pending:
+        match value := pending.pop():
+            # Replicate takes the workflow as a string, and VideoHelperSuite encodes the prompt twice.
+            case str() if value.lstrip().startswith(("{", '"')):
+                try:
+                    pending.append(_parse(value, f"the workflow inside {name}", budget))
+                except RunError as error:
+                    problems.append(error)
+            case {"nodes": list()}:
+                source.saved = source.saved or value
+            case dict() if any(isinstance(node, dict) and "class_type" in node for node in value.values()):
+                source.prompt = source.prompt or _checked(value, name)
+            case dict():
+                _read_options(value, source, name)
+                _read_attachments(value, source, name)
+                pending += [value[key] for key in reversed(WRAPPERS) if key in value]
+    return source, problems
 
 
 def _checked(prompt: dict[str, Any], name: str) -> Workflow:
@@ -133,15 +127,13 @@ def _checked(prompt: dict[str, Any], name: str) -> Workflow:
 
 def _read_options(request: dict[str, Any], source: Source, name: str) -> None:
     source.options |= {key: request[key] for key in QUEUE_OPTIONS if request.get(key) is not None}
-    match source.options.get("extra_data", {}):
-        case {"extra_pnginfo": {"workflow": {"nodes": list()} as saved}}:
+    if not isinstance(extra_data := source.options.get("extra_data", {}), dict):
+        raise RunError(f"{name}: extra_data must be a JSON object")
+    match extra_data.get("extra_pnginfo"):
+        case {"workflow": {"nodes": list()} as saved}:
             source.saved = source.saved or saved
-        case {"extra_pnginfo": pnginfo} if not isinstance(pnginfo, dict | None):
+        case pnginfo if not isinstance(pnginfo, dict | None):
             raise RunError(f"{name}: extra_pnginfo must be a JSON object")
-        case dict():
-            pass
-        case _:
-            raise RunError(f"{name}: extra_data must be a JSON object")
     # RunPod's name for the key that ComfyUI's API nodes need.
     if api_key := request.get("comfy_org_api_key"):
         source.options.setdefault("extra_data", {})["api_key_comfy_org"] = api_key

@@ -9,7 +9,7 @@ from typing import Any
 from ..progress import note
 from . import patches
 from .node_types import NodeTypes
-from .workflow import RunError, Workflow, all_inputs, downstream, label, new_ids, source_of, upstream
+from .workflow import RunError, Workflow, all_inputs, downstream, label, new_ids, source_of, sources, upstream
 
 SWEEP = "AttentionPatchSweep"
 
@@ -35,11 +35,11 @@ def ensure_swept(workflow: Workflow, types: NodeTypes, reserved_ids: Iterable[st
 
 def _depths(workflow: Workflow) -> dict[str, int]:
     """By node, the longest way that leads to it."""
-    sources = {key: [x[0] for x in node["inputs"].values() if source_of(workflow, x)] for key, node in workflow.items()}
+    before = {node_id: sources(workflow, node_id) for node_id in workflow}
     depths: dict[str, int] = {}
     try:
-        for node_id in graphlib.TopologicalSorter(sources).static_order():
-            depths[node_id] = 1 + max((depths[source] for source in sources[node_id]), default=0)
+        for node_id in graphlib.TopologicalSorter(before).static_order():
+            depths[node_id] = 1 + max((depths[source] for source in before[node_id]), default=0)
     except graphlib.CycleError as error:
         raise RunError(f"the links of node {label(workflow, error.args[1][0])} run in a circle") from None
     return depths
@@ -56,4 +56,4 @@ def _nearest(
             takers[node_id] = link
     reached = downstream(workflow, takers)
     for start in filter(reached.__contains__, starts):
-        yield next((node_id, takers[node_id]) for node_id in upstream(workflow, [start, 0]) if node_id in takers)
+        yield next((node_id, takers[node_id]) for node_id in upstream(workflow, [start]) if node_id in takers)

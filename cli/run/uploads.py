@@ -72,7 +72,7 @@ class Uploader:
         """The nodes that ComfyUI will run."""
         chosen = set(map(str, targets)) if isinstance(targets, list) else workflow
         outputs = [key for key in chosen if key in workflow and self._types.may_be_output(workflow[key]["class_type"])]
-        return set(upstream(workflow, *([node_id, 0] for node_id in outputs)))
+        return set(upstream(workflow, outputs))
 
     def _find(self, name: str, is_assigned: bool) -> Path | None:
         typed = os.path.expanduser(name)

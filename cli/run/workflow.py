@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Workflow = dict[str, dict[str, Any]]
@@ -32,15 +32,8 @@ def source_of(workflow: Workflow, value: object) -> str | None:
     return None
 
 
-def upstream(workflow: Workflow, *values: object) -> Iterator[str]:
-    """The ids of all the nodes that these inputs' values come from, nearest first."""
-    pending, seen = deque(values), set()
-    while pending:
-        node_id = source_of(workflow, pending.popleft())
-        if node_id is not None and node_id not in seen:
-            seen.add(node_id)
-            pending += workflow[node_id]["inputs"].values()
-            yield node_id
+def sources(workflow: Workflow, node_id: str) -> list[str]:
+    return [value[0] for value in workflow[node_id]["inputs"].values() if source_of(workflow, value) is not None]
 
 
 def users(workflow: Workflow) -> defaultdict[str | None, list[Place]]:
@@ -51,15 +44,24 @@ def users(workflow: Workflow) -> defaultdict[str | None, list[Place]]:
     return found
 
 
+def upstream(workflow: Workflow, node_ids: Iterable[str]) -> Iterator[str]:
+    """These nodes, and all that feed them, nearest first."""
+    return _walk(node_ids, lambda node_id: sources(workflow, node_id))
+
+
 def downstream(workflow: Workflow, node_ids: Iterable[str]) -> set[str]:
     """These nodes, and all that they feed."""
     users_of = users(workflow)
-    pending, found = list(node_ids), set()
+    return set(_walk(node_ids, lambda node_id: [user for user, _ in users_of[node_id]]))
+
+
+def _walk(starts: Iterable[str], neighbours: Callable[[str], list[str]]) -> Iterator[str]:
+    pending, seen = deque(starts), set()
     while pending:
-        if (node_id := pending.pop()) not in found:
-            found.add(node_id)
-            pending += (user for user, _ in users_of[node_id])
-    return found
+        if (node_id := pending.popleft()) not in seen:
+            seen.add(node_id)
+            pending += neighbours(node_id)
+            yield node_id
 
 
 def new_ids(workflow: Workflow, reserved_ids: Iterable[str]) -> Iterator[str]:

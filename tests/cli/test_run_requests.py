@@ -256,3 +256,17 @@ def test_a_report_opens_with_its_summary(run, server, summary):
     report = {"card": {"name": "H100"}, "lines": ["sla x 4"], "warnings": [], "not_finite": None}
     server.shown = {"attention_report": [report | summary]}
     assert run(PROMPT)[1].splitlines()[1:] == [*summary.values(), "Node 9, on H100:", "  sla x 4"]
+
+
+def test_a_sweep_takes_the_saved_frames_and_not_a_copy_that_made_the_sound(run, server, monkeypatch):
+    for name, kind in {"Images": "IMAGE", "Foley": "AUDIO", "AttentionPatchSweep": "IMAGE"}.items():
+        monkeypatch.setitem(NODES, name, declaration(kind))
+    nodes = sampling(
+        frames=node("Images", samples=["2", 0]),
+        small=node("Images", images=["frames", 0]),
+        sound=node("Foley", images=["small", 0]),
+        save=node("Save", images=["frames", 0], audio=["sound", 0]),
+    )
+    assert run(nodes, "--sweep")[0] == 0
+    *_, sweep = server.prompts[0].values()
+    assert sweep["inputs"] == {"images": ["frames", 0], "audio": ["sound", 0], "settings": ""}

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from attention_patch.cli.run.client import Client, raise_if_failed
+from attention_patch.cli.run.client import Client, failure_of
 from attention_patch.cli.run.workflow import RunError, Workflow
 
 from .pinned import find_comfyui
@@ -77,7 +77,8 @@ class ComfyUI(Client):
             entry = self.wait(prompt_id, PATIENCE_SECONDS)
         except RunError as error:
             raise self._stopped_or_hung() from error
-        raise_if_failed(entry)
+        if failure := failure_of(entry):
+            raise RunError(failure)
         return dict(entry["outputs"])
 
     def _wait_until_it_answers(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..workflow import RunError, Workflow, upstream
+from ..workflow import RunError, Workflow, all_inputs, upstream
 from . import scripts
 from .entries import Entries
 from .promoted import promote
@@ -34,12 +34,10 @@ def convert(saved: dict[str, Any], object_info: dict[str, Any]) -> Entries:
     for node in reversed(nodes):
         _restore(node)
 
-    # As in the editor, only a subgraph at the top takes the nodes inside along when it is muted or bypassed.
-    running = [node for node in nodes if node.is_on and node.top.is_on]
-    prompt = entries.prompt
-    faults: dict[str, RunError] = {}
     outputs = []
-    for node in running:
+    faults: dict[str, RunError] = {}
+    # As in the editor, only a subgraph at the top takes the nodes inside along when it is muted or bypassed.
+    for node in (node for node in nodes if node.is_on and node.top.is_on):
         if cause := scripts.acts_on_graph(node):
             raise node.refusal(cause)
         if node.inner and node.fault:
@@ -49,22 +47,21 @@ def convert(saved: dict[str, Any], object_info: dict[str, Any]) -> Entries:
         if _may_be_output(node):
             outputs.append(node.id)
         try:
-            if node.fault:
-                raise node.fault
             entries.add(node)
         except RunError as fault:
             faults[node.id] = fault
         # Running out of it is no fault of one node.
         entries.budget.spend()
-    with_faulty: Workflow = prompt | {node_id: {"inputs": {}} for node_id in faults}
-    for node_id in upstream(with_faulty, *([output, 0] for output in outputs or faults)):
+
+    prompt = entries.prompt
+    for node_id in upstream(prompt | {node_id: {"inputs": {}} for node_id in faults}, outputs or faults):
         if node_id in faults:
             raise faults[node_id]
     if not prompt:
         raise RunError("the workflow has no node to run: it is empty, or all of its nodes are muted or bypassed")
-    for converted in prompt.values():
-        inputs = converted["inputs"].items()
-        converted["inputs"] = {name: value for name, value in inputs if not _is_link(value) or value[0] in prompt}
+    for node_id, name, value in all_inputs(prompt):
+        if isinstance(value, list) and value[0] not in prompt:
+            del prompt[node_id]["inputs"][name]
     entries.work_out_texts(prompt)
     return entries
 
@@ -75,18 +72,14 @@ def _restore(node: Node) -> None:
     elif node.type in scripts.VIRTUAL:
         node.widgets = dict(zip(["value"], node.saved.values, strict=False))
         node.positions = {"value": 0}
-    elif node.definition is None:
-        node.fault = node.refusal("the server has no node of this type", INSTALL)
+    elif node.definition:
+        restore(node)
     else:
-        restore(node, node.definition)
+        node.fault = node.refusal("the server has no node of this type", INSTALL)
 
 
 def _may_be_output(node: Node) -> bool:
     """An unknown node that is given something may be the one that saves the video."""
-    if node.definition is None:
+    if not node.definition:
         return any(slot.link is not None for slot in node.inputs)
     return bool(node.definition.get("output_node"))
-
-
-def _is_link(value: object) -> bool:
-    return isinstance(value, list)

@@ -88,7 +88,7 @@ class Declared:
         """The inputs that a combo adds when it has this value."""
         if self.widget == DYNAMIC_COMBO:
             chosen = (choice["inputs"] for choice in self.options["options"] if choice["key"] == value)
-            return declared_inputs(next(chosen, {}), prefix=f"{self.name}.")
+            return list(declared_inputs({"input": next(chosen, {})}, prefix=f"{self.name}.").values())
         # VideoHelperSuite lists the settings of each video format as [name, type, options].
         formats = self.options.get("formats")
         if isinstance(formats, dict):
@@ -96,14 +96,14 @@ class Declared:
         return []
 
 
-def declared_inputs(groups: dict[str, Any], order: dict[str, Any] | None = None, prefix: str = "") -> list[Declared]:
-    """`order` is the definition's `input_order`, which survives a proxy that sorts the keys of JSON."""
+def declared_inputs(definition: dict[str, Any], prefix: str = "") -> dict[str, Declared]:
+    """By name. The definition's `input_order` survives a proxy that sorts the keys of JSON."""
     inputs = []
     for group in ("required", "optional"):
-        specs = groups.get(group) or {}
-        names = dict.fromkeys([*(order or {}).get(group, []), *specs])
+        specs = (definition.get("input") or {}).get(group) or {}
+        names = [*(definition.get("input_order") or {}).get(group, []), *specs]
         inputs += [_declared(prefix + name, specs[name], group == "required") for name in names if name in specs]
-    return inputs
+    return {spec.name: spec for spec in inputs}
 
 
 def _declared(name: str, spec: list[Any], is_required: bool) -> Declared:

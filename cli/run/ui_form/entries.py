@@ -29,6 +29,8 @@ class Entries:
         self.budget = Budget(EXPANDED)
 
     def add(self, node: Node) -> None:
+        if node.fault:
+            raise node.fault
         origins = {name: Widget(node, name) for name in node.widgets} | _primitives(node)
         linked: dict[str, Any] = {}
         for slot in node.inputs:

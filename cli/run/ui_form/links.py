@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .saved import BYPASSED, MUTED, SUBGRAPH_INPUTS, Input, Link
@@ -12,8 +11,7 @@ from .tree import Node, Scope
 RELINK = "Link it again in ComfyUI"
 
 
-@dataclass
-class Output:
+class Output(NamedTuple):
     node: Node
     slot: int
 
@@ -23,8 +21,7 @@ class Widget(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
-class _Step:
+class _Step(NamedTuple):
     scope: Scope
     link: Link | None
     type: str

@@ -71,7 +71,7 @@ def _restore_proxies(host: Node, proxies: list[Any]) -> None:
             case [node_id, str(name)] if str(node_id) == OWN_INPUT:
                 holder = host
             case [node_id, str(name), *owner]:
-                node = host.inner_nodes.get(str(node_id))
+                node = host.inner.nodes.get(str(node_id)) if host.inner else None
                 if node is None:
                     continue
                 holder, name = _holder(host, node, _nested_name(node, name, owner) if node.inner else name)

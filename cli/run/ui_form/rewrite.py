@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..workflow import Place, Workflow, is_number, source_of
+from .declared import declared_inputs
 from .entries import Entries
 from .saved import read_node
 from .tree import Node
@@ -51,19 +52,7 @@ class Rewrite:
     def _written(self, node_id: str) -> dict[str, Any]:
         """With its values, and with slots of its own, since several instances may share the saved ones."""
         entry = self._prompt[node_id]
-        definition = self._object_info.get(entry["class_type"]) or {}
-        node = self._entries.nodes.get(node_id)
-        if node is None:
-            outputs = [{"name": str(kind), "type": kind} for kind in definition.get("output", ())]
-            new: dict[str, Any] = {
-                "id": node_id,
-                "type": entry["class_type"],
-                "size": NEW_NODE_SIZE,
-                "outputs": outputs,
-            }
-            new |= {"flags": {}, "order": 0, "mode": 0, "properties": {}}
-            node = Node(read_node(new, {}, "the prompt"), self._entries.root, definition)
-            new["inputs"] = [{"name": x.name, "type": x.type} for x in node.declared.values() if not x.widget]
+        node = self._entries.nodes.get(node_id) or self._new_node(node_id, entry["class_type"])
         values = {name: value for name, value in entry["inputs"].items() if not source_of(self._prompt, value)}
         node.widgets |= {name: as_widget(value, node.declared.get(name)) for name, value in values.items()}
         raw = node.saved.raw | saved_values(node)
@@ -72,6 +61,14 @@ class Rewrite:
         raw["inputs"] = [slot | outside for slot in raw.get("inputs") or ()]
         raw["outputs"] = [dict(slot) for slot in raw.get("outputs") or ()]
         return raw
+
+    def _new_node(self, node_id: str, class_type: str) -> Node:
+        definition = self._object_info.get(class_type, {})
+        raw: dict[str, Any] = {"id": node_id, "type": class_type, "size": NEW_NODE_SIZE}
+        raw |= {"flags": {}, "order": 0, "mode": 0, "properties": {}}
+        raw["inputs"] = [{"name": x.name, "type": x.type} for x in declared_inputs(definition).values() if not x.widget]
+        raw["outputs"] = [{"name": str(kind), "type": kind} for kind in definition.get("output", ())]
+        return Node(read_node(raw, {}, "the prompt"), self._entries.root, definition)
 
     def _place(self, groups: list[list[dict[str, Any]]]) -> None:
         """Each group keeps its layout, to the right of all that came before it."""

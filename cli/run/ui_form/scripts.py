@@ -62,18 +62,17 @@ def fills_in(spec: Declared, saved: Input | None) -> bool:
     return spec.is_required and not spec.type.startswith("COMFY_")
 
 
-def may_send(node: Node, surplus: list[Any]) -> bool:
+def may_send(node: Node) -> bool:
     """Whether values saved beyond the declared widgets may be inputs that a pack's script adds."""
-    definition = node.definition or {}
-    if not str(definition.get("python_module")).startswith("custom_nodes"):
+    if not str(node.definition.get("python_module")).startswith("custom_nodes"):
         return False
     # The rows of LoRAs are converted. The others save only their buttons and the state of their previews.
     if node.type in (POWER_LORA_LOADER, "Seed (rgthree)") or (node.type.startswith("VHS_") and node.saved.named_values):
         return False
     # Such a node saves the text or the pictures that it last showed.
-    if definition.get("output_node") and not node.widgets:
+    if node.definition.get("output_node") and not node.widgets:
         return False
-    return any(value not in (None, "", *CONTROLS) for value in surplus)
+    return any(value not in (None, "", *CONTROLS) for value in node.surplus)
 
 
 def migrate(node: Node, values: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from typing import Any
 
 from ..workflow import Place, RunError, Workflow, all_inputs
@@ -13,9 +14,20 @@ from .tree import Node
 from .widgets import as_widget, saved_values
 
 
-def matching(saved: dict[str, Any], prompt: Workflow, object_info: dict[str, Any]) -> dict[str, Any] | None:
-    """A copy of `saved` that converts to `prompt`, changed no more than it takes. None if widgets cannot say it."""
+def matching(
+    saved: dict[str, Any], prompt: Workflow, object_info: dict[str, Any], exported: Workflow | None = None
+) -> dict[str, Any] | None:
+    """A copy of `saved` that converts to `prompt`, changed no more than it takes. None if widgets cannot say it.
+
+    `exported` is the editor's own prompt for `saved`.
+    """
     entries = convert(saved, object_info)
+    prompt = copy.deepcopy(prompt)
+    # The editor also sends what its previews and buttons hold, which no conversion gives.
+    for node_id, name, value in all_inputs(exported or {}):
+        is_extra = node_id in entries.prompt and name not in entries.prompt[node_id]["inputs"]
+        if is_extra and prompt[node_id]["inputs"][name] == value:
+            del prompt[node_id]["inputs"][name]
     if wrong := _differences(entries, prompt):
         _set_widgets(entries, prompt, wrong)
         entries = convert(entries.root.graph.raw, object_info)

@@ -58,8 +58,8 @@ class Scope:
 class Node:
     saved: SavedNode
     scope: Scope
-    definition: dict[str, Any] | None
-    """The server's, from /object_info."""
+    definition: dict[str, Any]
+    """The server's, from /object_info. Empty if it has none."""
     inner: Scope | None = None
     """Of a subgraph's instance."""
     inputs: list[Input] = field(default_factory=list)
@@ -74,9 +74,7 @@ class Node:
 
     @functools.cached_property
     def declared(self) -> dict[str, Declared]:
-        definition = self.definition or {}
-        specs = declared_inputs(definition.get("input") or {}, definition.get("input_order"))
-        return {spec.name: spec for spec in specs}
+        return declared_inputs(self.definition)
 
     @functools.cached_property
     def id(self) -> str:
@@ -88,7 +86,7 @@ class Node:
 
     @property
     def title(self) -> str:
-        default = self.inner.graph.name if self.inner else (self.definition or {}).get("display_name")
+        default = self.inner.graph.name if self.inner else self.definition.get("display_name")
         return self.saved.title or default or self.type
 
     @property
@@ -99,10 +97,6 @@ class Node:
     def top(self) -> Node:
         """Itself, or the instance in the top graph that it is inside."""
         return self.scope.host.top if self.scope.host else self
-
-    @property
-    def inner_nodes(self) -> dict[str, Node]:
-        return self.inner.nodes if self.inner else {}
 
     def input(self, name: str) -> Input | None:
         return next((slot for slot in self.inputs if slot.name == name), None)
@@ -123,7 +117,7 @@ def lay_out(saved: dict[str, Any], object_info: dict[str, Any]) -> Scope:
     def place(graph: Graph, host: Node | None) -> Scope:
         scope = Scope(graph, host)
         for saved_node in graph.nodes:
-            node = Node(saved_node, scope, object_info.get(saved_node.type))
+            node = Node(saved_node, scope, object_info.get(saved_node.type, {}))
             budget.spend(*saved_node.size, nodes=1)
             budget.spend(len(node.id))
             node.inputs = [replace(slot) for slot in saved_node.inputs]

@@ -20,16 +20,15 @@ Assigned = tuple[dict[str, Any], list[Any]]
 """Values by the name of their input, and those that are left over."""
 
 
-def restore(node: Node, definition: dict[str, Any]) -> None:
+def restore(node: Node) -> None:
     """Sets the node's `widgets` and `inputs`, and its `fault` if it has one."""
     declared = list(node.declared.values())
-    values, surplus = _by_name(node, definition, declared) or _by_position(node, declared)
-    node.surplus = surplus
+    values, node.surplus = _by_name(node, declared) or _by_position(node, declared)
     values = scripts.migrate(node, values)
     shown = list(shown_inputs(declared, values))
     node.widgets = {spec.name: _value(spec, values) for spec in shown if spec.widget}
-    if scripts.may_send(node, surplus):
-        cause = f"the server has no input for its saved values {surplus!r:.80}, so its own script may build some"
+    if scripts.may_send(node):
+        cause = f"the server has no input for its saved values {node.surplus!r:.80}, so its own script may build some"
         node.fault = node.refusal(cause)
     for spec in shown:
         node.fault = node.fault or _misfit(node, spec)
@@ -90,9 +89,9 @@ def _value(spec: Declared, values: dict[str, Any]) -> Any:
     return value
 
 
-def _by_name(node: Node, definition: dict[str, Any], declared: list[Declared]) -> Assigned | None:
+def _by_name(node: Node, declared: list[Declared]) -> Assigned | None:
     """Names are safer than positions, which shift when a node gains a widget."""
-    former_names = definition.get("fallbackWidgetsValuesNames") or []
+    former_names = node.definition.get("fallbackWidgetsValuesNames") or []
     named = node.saved.named_values or dict(zip(former_names, node.saved.values, strict=False))
     if not named:
         return None
