@@ -21,8 +21,6 @@ from .reporting.prompt_graph import Prompt, running_ids, upstream_in
 
 SAGE = re.compile(r"(?<![A-Za-z])(?i:sage|sparge)|(?<!Sheet)Sage|Sparge|sageatt[en]|RadialAttn")
 """Not message, usage or SheetSage. RadialAttn is a pack that cannot run without Sage."""
-BLOCK_SPARSE = "FlashVSR"
-"""Such a node asks for itself alone. It passes block masks, with which exact attention is slow."""
 FILE = re.compile(r"\.[A-Za-z]\w*( \[\w+\])?$")
 OFF = ("", "0", "false", "no", "none", "off", "disable", "disabled")
 MARK = "attention_patch_sage"
@@ -50,8 +48,6 @@ def _is_asked() -> bool:
 def _answer(_prompt_id: str, node_id: str | None) -> bool:
     graph = get_progress_state().dynprompt
     prompt = {key: graph.get_node(key) for key in graph.all_node_ids()}
-    if node_id and BLOCK_SPARSE in prompt[node_id]["class_type"]:
-        return True
     answer = _default_mode_asks() or _any_asks(prompt.values())
     if node_id and not _any_asks(upstream_in(prompt, node_id).values()):
         _first_answers.setdefault(prompt[graph.get_real_node_id(node_id)]["class_type"], answer)

@@ -25,9 +25,8 @@ VERSIONS = {
     "sageattn3": "1.0.0",
     "spas_sage_attn": "0.1.0",
     "sparse_sageattn": "0.1.0",
-    "sageattn": None,
 }
-"""The packages, with the releases whose interface we have. `sageattn` is only a name that some packs import."""
+"""The packages, with the releases whose interface we have."""
 SECOND_CHOICES = {"sageattn3": "sageattention", "spas_sage_attn": "sparse_sageattn"}
 """Packs try the first of each pair first, so standing in for it would hide a real installation of the second."""
 _asking = threading.local()
@@ -133,7 +132,7 @@ class StandInFinder:
             return
         wanted = context.name and context.name.lower().replace("-", "_")
         for package, version in VERSIONS.items():
-            if version and wanted in (None, package) and self._serves(package):
+            if wanted in (None, package) and self._serves(package):
                 yield _distribution(package, version, self._pack_folder)
 
     def spec_for(self, name: str) -> ModuleSpec:

@@ -73,8 +73,6 @@ MODULES: dict[str, dict[str, Any]] = {
     "spas_sage_attn.core": _SPARGE | _ARCHITECTURES,
     "sparse_sageattn": _SPARSE,
     "sparse_sageattn.core": _SPARSE,
-    "sageattn": _SPARSE,
-    "sageattn.core": _SPARSE,
 }
 
 

@@ -56,10 +56,6 @@ class TakesWhatItFinds:
         return {"ui": {"error": [float((sageattn(q, k, v).cpu() - exact).norm() / exact.norm())]}}
 
 
-class UpscaleWithFlashVSR(TakesWhatItFinds):
-    pass
-
-
 class ShowMessage:
     RETURN_TYPES, FUNCTION = (), "show"
 
@@ -69,5 +65,5 @@ class ShowMessage:
         return {"optional": {"text": ("STRING",), "choice": (choices,), "use_sage": ("BOOLEAN",)}}
 
 
-NODES = (PatchWithSage, LastRunOfTheNodesLibrary, TakesWhatItFinds, UpscaleWithFlashVSR, ShowMessage)
+NODES = (PatchWithSage, LastRunOfTheNodesLibrary, TakesWhatItFinds, ShowMessage)
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}

@@ -47,13 +47,6 @@ def test_a_pack_that_takes_what_it_finds_is_exact_unless_someone_asks(comfyui):
     assert is_exact()
 
 
-def test_flashvsr_asks_for_no_other_node(comfyui):
-    outputs = comfyui.run(
-        {name: {"class_type": name, "inputs": {}} for name in ("TakesWhatItFinds", "UpscaleWithFlashVSR")}
-    )
-    assert outputs["TakesWhatItFinds"]["error"][0] < 1e-5 < outputs["UpscaleWithFlashVSR"]["error"][0]
-
-
 @ON_SERVER["crowded"]
 def test_comfyuis_own_flag_with_two_copies_of_the_pack(comfyui, crowded):
     exact = wan.sample(comfyui, wan.workflow(VIDEO)).latent

@@ -57,7 +57,6 @@ def site(tmp_path, monkeypatch):
         ("sageattn3", "sageattn3_blackwell"),
         ("sparse_sageattn", "sparse_sageattn"),
         ("sparse_sageattn.core", "sparse_sageattn"),
-        ("sageattn.core", "sparse_sageattn"),
         ("spas_sage_attn", "block_sparse_sage2_attn_cuda"),
         ("spas_sage_attn.core", "block_sparse_sage2_attn_cuda"),
     ],
@@ -183,7 +182,8 @@ def test_probing_for_other_parts_finds_none():
     with pytest.raises(ModuleNotFoundError):
         importlib.util.find_spec("spas_sage_attn.utils")
     assert len(core.get_cuda_arch_versions()) == torch.cuda.device_count()
-    assert not hasattr(importlib.import_module("sageattn"), "sageattn_blackwell")
+    # No real package has this name. A FlashVSR pack that found it would apply a mask, and give another video.
+    assert importlib.util.find_spec("sageattn") is None
 
 
 def test_the_script_in_a_clone_gives_functions_that_compile(tmp_path, monkeypatch):
