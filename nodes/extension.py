@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import logging
+from pathlib import Path
+
 from comfy_api.latest import ComfyExtension, io
 
 from . import branch_tracking, default_patches, host_patches, raylight_reset, sage_requests
@@ -26,6 +29,13 @@ class AttentionPatchExtension(ComfyExtension):
         with host_patches.guarded("Ending a patch in raylight's workers"):
             raylight_reset.install()
         branch_tracking.install()
+        # aiohttp quotes the prefix of a static route, and compares it with the unquoted path.
+        if " " in (folder := Path(__file__).parents[1].name) or not folder.isascii():
+            logging.getLogger("attention_patch").warning(
+                "Attention Patch: rename its folder %r to ASCII without spaces, or ComfyUI cannot serve the nodes'"
+                " panels and the templates.",
+                folder,
+            )
         return [
             AttentionPatch,
             AttentionPatchLoader,

@@ -37,7 +37,7 @@ def crowded(tmp_path_factory):
     """With what users do to a ComfyUI: two clones of the pack under awkward names, and flags."""
     prepare(base := tmp_path_factory.mktemp("crowded"), SHARED_SIZE)
     shutil.rmtree(base / "custom_nodes" / FOLDER_NAME)
-    for name in ("My attention-patch v1.2", "attention-patch, a clone"):
+    for name in ("My attention-patch v1.2", "attention-patch,a.clone"):
         copy_checkout(base / "custom_nodes" / name)
     # This cache keeps a node's earlier results, which the default one does only while memory is plentiful.
     flags = ["--cache-lru", "50", *([] if real_location("sageattention") else ["--use-sage-attention"])]

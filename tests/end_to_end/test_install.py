@@ -84,6 +84,8 @@ def assert_samples_without_a_forced_back_end(base):
 
 
 @ON_SERVER["crowded"]
-def test_two_clones_under_awkward_names_give_the_nodes_and_their_scripts(crowded):
+def test_two_clones_under_awkward_names_give_the_nodes_and_their_scripts_or_a_warning(crowded):
     assert wan.sample(crowded, wan.workflow(VIDEO, mode="int8", strict=True)).kernels == {f"int8 on {BACKEND}"}
-    assert any(script.endswith("/status.js") for script in crowded.ask("/extensions"))
+    assert b"".join(crowded.stream("/extensions/attention-patch%2Ca.clone/status.js"))
+    log = crowded.log.read_text("utf-8")
+    assert log.count("rename its folder") == 1 and "rename its folder 'My attention-patch v1.2'" in log
