@@ -45,17 +45,17 @@ class Kernel:
         self._runs: dict[str, Run] = {}
 
     def prepare(self, inputs: Inputs) -> PreparedCall:
-        return PreparedCall(self, (self._executable or self._build()).prepare(inputs), inputs.share)
+        return PreparedCall(self, (self._executable or self._build()).prepare(inputs), inputs.has_share)
 
     def run(self, inputs: Inputs) -> Result:
-        return self.attend((self._executable or self._build()).prepare(inputs), inputs.share)
+        return self.attend((self._executable or self._build()).prepare(inputs), inputs.has_share)
 
-    def attend(self, prepared: Prepared, share: float | None) -> Result:
+    def attend(self, prepared: Prepared, has_share: bool) -> Result:
         out, lse, backend, heads, order = prepared.attend()
         chosen, layout = self.plan, self.plan.layout
         if heads is not None and layout.units:
             measurement: Any = Measurement(heads, layout.units)
-            exact_share = measurement if self.spec.max_error or share is not None else layout.exact_share
+            exact_share = measurement if self.spec.max_error or has_share else layout.exact_share
             run = Run(self.spec.mode, chosen.mode, backend, chosen.reason, exact_share, measurement)
             return Result(out, lse, run, measurement, order)
         if backend not in self._runs:
@@ -77,10 +77,10 @@ class PreparedCall(NamedTuple):
 
     kernel: Kernel
     prepared: Prepared
-    share: float | None = None
+    has_share: bool
 
     def attend(self) -> Result:
-        return self.kernel.attend(self.prepared, self.share)
+        return self.kernel.attend(self.prepared, self.has_share)
 
 
 def run(spec: CallSpec, inputs: Inputs) -> Result:

@@ -89,7 +89,8 @@ class Output(NamedTuple):
     backend: str
     """As `Run.backend` names it."""
     heads: Tensor | None = None
-    """Where units are gathered, (batch, heads, 2): each head's measured error, and its share of exact units."""
+    """Where units are gathered, (batch, heads, 3): each head's measured error, its share of exact units, and its
+    difficulty, which is the error that it would have with any share, times that share to `ERROR_EXPONENT`."""
     order: Tensor | None = None
     """There too, if queries and keys share an order and no key is masked."""
 

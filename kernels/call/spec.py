@@ -37,6 +37,12 @@ class Inputs(NamedTuple):
     """`Output.order` of an earlier call with the same shapes and `keep`, to use again. Any such order is valid."""
     share: float | None = None
     """Of the routed units, those to take exactly. The spec's `sparsity` then sets only its ceiling."""
+    head_shares: Tensor | None = None
+    """(batch, heads, 1) in fp32: the same for each head, in place of `share`. These may pass the ceiling."""
+
+    @property
+    def has_share(self) -> bool:
+        return self.share is not None or self.head_shares is not None
 
     def new_output(self) -> Tensor:
         return new_output(self.q, self.v)

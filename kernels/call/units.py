@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from .tokens import ceil_div
@@ -45,9 +46,11 @@ HIGH_SHARE = 0.5
 WORST_ROW_LIMIT = 2.0
 """The worst sampled row counts as at most this many times the next worst. A rare row would otherwise stand for many."""
 
-ROUNDS = 3
+ROUNDS = 2
 """With `max_error`: how often a head may run sparse before it runs dense."""
 TRIAL_BLOCKS = 16
+MAX_TRIAL_BOUND = 0.2
+"""A few blocks run first, to find the heads that need more. A looser bound is passed too seldom for that to pay."""
 ACCEPTED_ERROR = 0.9
 TRIAL_ACCEPTED_ERROR = 1.3
 AIMED_ERROR = 0.75
@@ -56,6 +59,9 @@ ERROR_EXPONENT = 0.7
 """The error falls about as this power of the exact share."""
 MAX_SPARSE_SHARE = 0.65
 """Past this, the dense kernel is as fast."""
+DENSE_DECAY = 0.9
+"""A head that starts on the dense kernel shows nothing of what it needs, so it is taken to need this much of the share
+that it was given. It is then tried sparse again after a few passes."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,9 @@ class UnitLayout:
     def share_for(self, asked: float | None) -> float:
         """Of a call with this `Inputs.share`."""
         return self.share if asked is None else min(self.share, max(asked, least_share(self.routed_keys)))
+
+    def most_block_units(self, share: float, max_error: float | None) -> int:
+        return math.ceil((1 if max_error else min(1, MAX_BLOCK_BUDGETS * share)) * self.routed_units)
 
     def opened_nodes(self, share: float) -> float:
         return min(self.routed_nodes, max(OPENED_FACTOR * share**0.5 * self.routed_nodes, MIN_OPENED))

@@ -63,7 +63,8 @@ class HeadGroups:
             sharing = x.shape[1] // self._spec.k.shape[1]
             return x if x.shape[1] == 1 else x[:, group.start * sharing : group.stop * sharing]
 
-        by_head = {name: getattr(inputs, name) for name in ("q", "k", "v", "mask", "block_mask", "order")}
+        names = "q", "k", "v", "mask", "block_mask", "order", "head_shares"
+        by_head = {name: getattr(inputs, name) for name in names}
         part: dict[str, Any] = {name: own(x) for name, x in by_head.items() if x is not None}
         prepared = self._executables[len(group)].prepare(inputs._replace(**part))
         prepared.attend_into(own(out), None if lse is None else own(lse))

@@ -157,6 +157,7 @@ class SparseParams(ctypes.Structure):
     _fields_ = (
         ("base", Params),
         ("queries", Tokens),
+        ("head_shares", View),
         *_fields(c_void_p, "samples", "partial_rows", "exact_rows", "sample_rows", "ranges", "loudness"),
         *_fields(c_void_p, "loud_tokens", "unit_factors", "unit_merits", "node_merits", "merit_histograms", "lists"),
         *_fields(c_void_p, "sample_errors", "states", "work_counters"),

@@ -62,6 +62,7 @@ class SparsePrepareConfig:
             **self.tiles.tile_defines,
             **_shared_defines(),
             **constants_of(units, *routing, *bound, "ROUNDS", "LOUD_KEY_RATIO"),
+            **constants_of(units, "DENSE_DECAY", "MAX_BLOCK_BUDGETS"),
             **constants_of(units, "EXACT_ROWS", "MAX_EXACT_ROWS", "WORST_ROW_LIMIT"),
             **constants_of(regroup, "SAMPLE_TOKENS", "NEAR_TOKENS"),
             "V_MAX": arithmetic.V_MAX[self.tiles.pv],

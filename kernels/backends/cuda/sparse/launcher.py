@@ -13,7 +13,7 @@ from ....call.blocks import BlockLayout
 from ....call.operands import key_bias
 from ....call.spec import CallSpec, Inputs
 from ....call.tokens import ceil_div
-from ....call.units import EXACT_ROWS, QUERY_BLOCK, ROUNDS
+from ....call.units import EXACT_ROWS, MAX_TRIAL_BOUND, QUERY_BLOCK, ROUNDS
 from ....cards import card_of
 from ...base import Grouping
 from ...eager.regroup import shared_grouping
@@ -34,10 +34,12 @@ from .config import (
     SparsePrepareConfig,
 )
 from .lists import decode_lists, decode_loud_tokens
-from .sizes import SparseScratch, max_block_units, params_without_tensors
+from .sizes import SparseScratch, params_without_tensors
 
 MIN_TRIAL_STRIDE = 3
 """With fewer blocks than that leaves out, a trial would cost about what it saves."""
+HEAD_STATE = ("error", "share", "difficulty", "skips_sparse", "skips_dense")
+SKIPS_DENSE = HEAD_STATE.index("skips_dense")
 
 
 class Pass(enum.IntEnum):
@@ -60,7 +62,6 @@ class SparseLauncher:
         self._heads = spec.q.shape[0] * spec.q.shape[1]
         self._key_heads = spec.k.shape[0] * spec.k.shape[1]
         self._template = params_without_tensors(spec, layout, tiles.tile_bytes(has_mask=True), exact_rows)
-        self._latest: tuple[float | None, SparseParams] = None, self._template
         self._scratch = SparseScratch(self._template, self.units, tiles.head_dim)
         self.scratch_bytes = self._scratch.peak_bytes
         self.work_tiles = self._heads * layout.queries.count
@@ -82,19 +83,12 @@ class SparseLauncher:
             )
             self.programs |= self._dense.programs
 
-    def _template_for(self, asked: float | None) -> SparseParams:
-        """A step's calls all ask for one share."""
-        latest, template = self._latest
-        if asked != latest:
-            template = SparseParams.from_buffer_copy(self._template)
-            template.share = share = self.units.share_for(asked)
-            template.max_block_units = max_block_units(self._spec, self.units, share)
-            self._latest = asked, template
-        return template
-
     def pack(self, inputs: Inputs, stream: int) -> PackedUnits:
         device, scratch = self._spec.device, self._scratch
-        params = SparseParams.from_buffer_copy(self._template_for(inputs.share))
+        params = SparseParams.from_buffer_copy(self._template)
+        params.share = self.units.share_for(inputs.share)
+        if inputs.head_shares is not None:
+            params.head_shares = View.of(inputs.head_shares)
         base = params.base
         bias = key_bias(inputs)
         can_reuse = self._shares_order and bias is None
@@ -104,7 +98,7 @@ class SparseLauncher:
         base.key_bias = View() if bias is None else View.of(bias)
         params.queries = sample.params.queries
         params.samples = sample.heads.data_ptr()
-        states = torch.empty(*self._spec.q.shape[:2], 4, dtype=torch.float32, device=device)
+        states = torch.empty(*self._spec.q.shape[:2], len(HEAD_STATE), dtype=torch.float32, device=device)
         params.states = states.data_ptr()
         statistics = scratch.statistics.allocate(params, device)
         channel_stats = scratch.channel_stats.allocate(base, device)
@@ -135,7 +129,8 @@ class SparseLauncher:
         if not self._dense:
             self._run_pass(params, Pass.FULL, self.work_tiles, stream)
             return
-        if params.trial_stride >= MIN_TRIAL_STRIDE:
+        may_miss = params.max_error < MAX_TRIAL_BOUND and not params.head_shares.data
+        if may_miss and params.trial_stride >= MIN_TRIAL_STRIDE:
             self._run_pass(
                 params, Pass.TRIAL, self._heads * ceil_div(params.routed_blocks, params.trial_stride), stream
             )
@@ -146,7 +141,8 @@ class SparseLauncher:
         # The dense kernel takes the queries as they lie, and the same tiles of keys.
         dense = Params.from_buffer_copy(params.base)
         dense.query_order = View()
-        dense.skipped_heads = View(params.states + 3 * 4, dense.heads * 4 * 4, 4 * 4, 0)
+        state_bytes = 4 * len(HEAD_STATE)
+        dense.skipped_heads = View(params.states + 4 * SKIPS_DENSE, dense.heads * state_bytes, state_bytes, 0)
         self._dense.launch(dense, stream)
         params.phase = Pass.DENSE
         self._finish_pass(params, stream)
@@ -204,7 +200,7 @@ class PackedUnits(NamedTuple):
 
     @property
     def heads(self) -> Tensor:
-        return self.states[..., :2]
+        return self.states[..., :3]
 
     @property
     def grouping(self) -> Grouping:
@@ -212,7 +208,7 @@ class PackedUnits(NamedTuple):
         shape = (*self.states.shape[:2], units.routed_blocks, self.params.list_words)
         lists = self.routes.view(torch.int32)[: torch.Size(shape).numel()].view(shape)
         # A head that went to the dense kernel straight from its trial has lists for only a few blocks.
-        is_sparse = self.states[..., 3, None, None] != 0
+        is_sparse = self.states[..., SKIPS_DENSE, None, None] != 0
         exact, opened = decode_lists(lists.where(is_sparse, 0), units)
         is_loud = decode_loud_tokens(self.loud_tokens, self.orders.key_order.shape, self.launcher.head_dim)
         return Grouping(*self.orders[:2], exact | ~is_sparse, opened, is_loud)

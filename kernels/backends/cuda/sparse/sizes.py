@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from ....call.blocks import TILE, BlockLayout
 from ....call.spec import CallSpec
 from ....call.tokens import ceil_div
-from ....call.units import EXACT_ROWS, MAX_BLOCK_BUDGETS, QUERY_BLOCK, ROUNDS, TRIAL_BLOCKS, UNIT, UnitLayout
+from ....call.units import EXACT_ROWS, QUERY_BLOCK, ROUNDS, TRIAL_BLOCKS, UNIT, UnitLayout
 from ....cards import card_of
 from ..params import (
     Params,
@@ -36,7 +34,7 @@ def params_without_tensors(spec: CallSpec, layout: BlockLayout, tile_bytes: int,
     spare_tiles = ceil_div(packed_units, TILE_UNITS) - layout.key_tiles
     split_keys = _exact_split_keys(spec, exact_rows)
     split_tiles = _sample_split_tiles(spec, layout.key_tiles, ceil_div(units.groups, QUERY_BLOCK))
-    block_units = max_block_units(spec, units, units.share)
+    block_units = units.most_block_units(units.share, spec.max_error)
     # Rounding to whole tiles may add a tile of keys, and a tile of padding.
     longest_list = block_units + 3 * TILE_UNITS + units.key_units - units.routed_units
     longest_list += units.routed_nodes + ceil_div(units.routed_nodes, UNIT)
@@ -78,11 +76,6 @@ def _sample_split_tiles(spec: CallSpec, key_tiles: int, blocks_per_head: int) ->
 
     choices = (max(MIN_SAMPLE_SPLIT_TILES, ceil_div(key_tiles, splits + 1)) for splits in range(MAX_SAMPLE_SPLITS))
     return min(choices, key=duration)
-
-
-def max_block_units(spec: CallSpec, units: UnitLayout, share: float) -> int:
-    most = 1 if spec.max_error else min(1, MAX_BLOCK_BUDGETS * share)
-    return math.ceil(most * units.routed_units)
 
 
 class SparseScratch:

@@ -41,6 +41,8 @@ DEV float log2_fast(float x) {
   return y;
 }
 
+DEV float pow_fast(float x, float exponent) { return exp2_fast(log2_fast(x) * exponent); }
+
 // fmaxf drops NaN, which would turn a broken input into a plausible output.
 DEV float max_or_nan(float a, float b) {
 #if TURING

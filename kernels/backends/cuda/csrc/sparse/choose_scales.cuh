@@ -100,6 +100,17 @@ DEV ChannelRange range_of_quiet_values(const SparseParams& params, const LoudSea
   return range;
 }
 
+DEV HeadState first_state(const SparseParams& params, int head_index) {
+  if (!params.head_shares.data) return {0, params.share, 0, 0, 1};
+  const int heads = params.base.heads;
+  const float given = *(const float*)params.head_shares.row(head_index / heads, head_index % heads, 0);
+  if (params.max_error && given > MAX_SPARSE_SHARE) {
+    return {0, 1, AIMED_ERROR * params.max_error * pow_fast(DENSE_DECAY * given, ERROR_EXPONENT), 1, 0};
+  }
+  const float units = fminf(fmaxf(given * params.routed_units(), TILE_UNITS), params.max_block_units);
+  return {0, units / max(params.routed_units(), 1), 0, 0, 1};
+}
+
 KERNEL(SCALE_THREADS)
 void choose_scales(const __grid_constant__ SparseParams params) {
   const int channel = threadIdx.x;
@@ -124,6 +135,6 @@ void choose_scales(const __grid_constant__ SparseParams params) {
   for (int i = threadIdx.x; i < group_size * 2 * MERIT_BINS; i += SCALE_THREADS)
     params.merit_histograms[first_head * 2 * MERIT_BINS + i] = 0;
   for (int i = threadIdx.x; i < group_size; i += SCALE_THREADS)
-    params.states[first_head + i] = {0, params.share, 0, 1};
+    params.states[first_head + i] = first_state(params, first_head + i);
   if (blockIdx.x == 0 && threadIdx.x < ROUNDS + 2) params.work_counters[threadIdx.x] = 0;
 }

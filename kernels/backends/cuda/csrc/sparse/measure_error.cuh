@@ -81,15 +81,17 @@ void measure_error(const __grid_constant__ SparseParams params) {
 
   if (params.max_error && params.phase != DENSE_PASS) {
     error = fmaxf(error, block_relative_error(sample_row_squares(params), warp_sums[2]));
+    state.difficulty = error * pow_fast(state.share, ERROR_EXPONENT);
     // A trial has few rows, so it acts only on a clear excess.
     const float accepted = params.phase == TRIAL_PASS ? TRIAL_ACCEPTED_ERROR : ACCEPTED_ERROR;
     state.skips_sparse = params.phase != TRIAL_PASS;
     if (error > accepted * params.max_error) {
-      state.share *= exp2_fast(log2_fast(error / (AIMED_ERROR * params.max_error)) / ERROR_EXPONENT);
+      state.share *= pow_fast(error / (AIMED_ERROR * params.max_error), 1 / ERROR_EXPONENT);
       state.skips_sparse = params.is_last_round || state.share > MAX_SPARSE_SHARE;
       state.skips_dense = !state.skips_sparse;
       if (state.skips_sparse) state.share = 1;
     }
   }
+  if (!params.max_error) state.difficulty = state.error * pow_fast(state.share, ERROR_EXPONENT);
   if (threadIdx.x == 0) params.states[blockIdx.x] = state;
 }

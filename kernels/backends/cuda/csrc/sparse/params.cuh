@@ -38,10 +38,11 @@ enum Pass {
   DENSE_PASS,  // on the dense kernel, for the heads that sparse attention could not hold to max_error
 };
 
-// The host reads the first two when it is asked for them.
+// The host reads the first three when it is asked for them.
 struct HeadState {
   float error;
   float share;  // of the routed units, how many are exact
+  float difficulty;
   float skips_sparse, skips_dense;
 
   DEV bool skips(int phase) const { return phase == DENSE_PASS ? skips_dense : skips_sparse; }
@@ -71,6 +72,7 @@ struct LoudTokens {
 struct SparseParams {
   Params base;
   Tokens queries;
+  View head_shares;            // a float per head, in place of `share`
   const HeadSample* samples;   // [batch][key heads]
   AttentionRow* partial_rows;  // [batch][heads][rows][splits], of the exact rows and then of the sample rows
   AttentionRow* exact_rows;    // [batch][heads][num_exact_rows]: in 16 bits, to measure the error
@@ -107,6 +109,7 @@ struct SparseParams {
   DEV int num_heads() const { return base.queries.count * base.heads; }
   DEV int num_groups() const { return routed_blocks * BLOCK_GROUPS; }
   DEV int key_units() const { return ceil_div(base.keys.tokens, UNIT); }
+  DEV int routed_units() const { return min(routed_nodes * UNIT, key_units()); }
   DEV int first_fine_unit() const { return nodes * UNIT; }
   DEV int first_coarse_unit() const { return first_fine_unit() + nodes; }
 

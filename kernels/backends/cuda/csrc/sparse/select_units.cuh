@@ -159,12 +159,13 @@ void select_units(const __grid_constant__ SparseParams params) {
   const float counted_blocks = ceil_div(visible, QUERY_BLOCK);
   const float share = params.states[head_index].share;
   const u64* histograms = params.merit_histograms + (i64)head_index * 2 * MERIT_BINS;
-  const int routed_units = min(nodes * UNIT, params.key_units());
+  const int routed_units = params.routed_units();
   const HeadThreshold of_units(histograms, counted_blocks * share * routed_units);
   const HeadThreshold of_nodes(histograms + MERIT_BINS,
                                counted_blocks * fmaxf(OPENED_FACTOR * sqrtf(share) * nodes, MIN_OPENED));
-  const float wanted_units =
-      fminf(of_units.wanted([&](int least) { return merits.count_units(least, 0); }), params.max_block_units);
+  const float budgets = params.max_error ? 1 : MAX_BLOCK_BUDGETS * share;
+  const float most_units = fminf(ceilf(budgets * routed_units), params.max_block_units);
+  const float wanted_units = fminf(of_units.wanted([&](int least) { return merits.count_units(least, 0); }), most_units);
   const float wanted_nodes = of_nodes.wanted([&](int least) { return merits.count_nodes(least << NODE_BITS); });
 
   // Step 2: open the best nodes. Rounding by a fraction that differs between blocks keeps the head's total.
