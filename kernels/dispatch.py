@@ -77,7 +77,7 @@ class PreparedCall(NamedTuple):
 
     kernel: Kernel
     prepared: Prepared
-    has_share: bool
+    has_share: bool = False
 
     def attend(self) -> Result:
         return self.kernel.attend(self.prepared, self.has_share)

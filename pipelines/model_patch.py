@@ -135,6 +135,7 @@ class ModelPatch:
         if sigmas:
             latent = _tensors(given[self._parameters[0].name])[0]
             model_pass.orders = model_pass.run.orders.begin_pass(model_pass.step, device, latent, window=id(self))
+            model_pass.head_shares = model_pass.run.head_shares(model_pass.step, id(self))
         if self.patch.settings.references == "exact":
             model_pass.references = family.references(self.model.config, given)
         # Last, because nothing is skipped without it.

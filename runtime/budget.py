@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 
-FALL = 5.0
+FALL = 2.5
 """The curve's start over its end. 1 is flat."""
 
 

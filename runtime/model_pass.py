@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..kernels.call.tokens import Ranges
 
 if TYPE_CHECKING:
+    from .head_shares import HeadShares
     from .report.nan_trace import NanTracer
     from .request import Request
     from .run import SamplingRun
@@ -45,6 +46,7 @@ class ModelPass:
     def __init__(self, run: SamplingRun, step: Step, blocks: int = 0) -> None:
         self.run, self.step, self.blocks = run, step, blocks
         self.orders: PassOrders | None = None
+        self.head_shares: HeadShares | None = None
         self.nan_tracer: NanTracer | None = None
         """Only in a pass that repeats one which went wrong."""
         self.requests: dict[Hashable, Request] = {}

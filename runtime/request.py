@@ -79,7 +79,9 @@ class Request:
         # Without an NVIDIA card, the host knows which of torch's kernels are sound, and how to do without them.
         self._leaves_exact_to_host = self._card.sm is None and not (branch or options.strict or forced_backend())
 
-    def submit(self, call: Call, order: Tensor | None = None, share: float | None = None) -> Outcome:
+    def submit(
+        self, call: Call, order: Tensor | None = None, share: float | None = None, head_shares: Tensor | None = None
+    ) -> Outcome:
         """With `frees_keys`, it stops at a prepared call."""
         q, k, v, options = call.q, call.k, call.v, self.options
         if self._branch:
@@ -94,6 +96,8 @@ class Request:
                 if options.strict:
                     raise
                 return Refusal(str(error))
+            if head_shares is not None:
+                inputs = inputs._replace(head_shares=head_shares)
         if self._must_build:
             self._must_build = False
             # Timing a kernel and testing it leave torch's workspaces behind.

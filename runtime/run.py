@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from ..kernels.planner.machine import machine_of
 from ..kernels.planner.plan import Refusal, gathers_units
 from .forecast.forecaster import Forecaster
 from .forecast.shares import Shares
+from .head_shares import HeadShares
 from .model_pass import OTHER_ATTENTION, ModelPass, Place, SelfAttention
 from .report import unpatched
 from .report.call_stats import CallStats, Ticket
@@ -28,8 +29,8 @@ from .token_orders import Key, TokenOrders
 CEILINGS = 16
 """The library plans a call and sizes its scratch space for a ceiling of the share, which is one of this many."""
 
-Receipt = tuple[Ticket, str | None, Key | None]
-"""What is left of a submitted call: its ticket, its `why`, and the key under which to keep its order."""
+Receipt = tuple[Ticket, str | None, Key | None, Hashable]
+"""What is left of a submitted call: its ticket, its `why`, and the keys for keeping its order and its errors."""
 
 
 class Branches(Protocol):
@@ -62,6 +63,7 @@ class SamplingRun:
         if not self.gathers_units and settings.max_error == Settings.max_error:
             self.settings = replace(settings, max_error=0.0)
         self.orders = TokenOrders()
+        self._difficulties: dict[Hashable, dict[Hashable, Tensor]] = {}
         self.forecaster: Forecaster | None = None
         self.stats = CallStats()
         self.measures_speed_up = False
@@ -92,6 +94,10 @@ class SamplingRun:
         # A model that was trained with SLA is sparse at every step.
         return step._replace(sparsity=self.settings.sparsity, why_dense=None) if self.branches else step
 
+    def head_shares(self, step: Step, model: Hashable) -> HeadShares:
+        """For a pass that begins. `model` tells apart the run's models and cards."""
+        return HeadShares(self._difficulties.setdefault(model, {}), 1 - step.sparsity, self.settings.max_error)
+
     def attend(self, model_pass: ModelPass, call: Call, place: Place | None) -> Tensor:
         """Only `sla` reads `place`."""
         tracer = model_pass.nan_tracer
@@ -116,7 +122,7 @@ class SamplingRun:
             if settings.strict and settings.mode != "auto":
                 raise KernelError(f"mode {settings.mode} cannot run with strict on: {call.refusal.reason}")
             self._why_dense(model_pass, call.refusal.reason)
-            return call.refusal, (stats.start(call.refusal, self.device), None, None)
+            return call.refusal, (stats.start(call.refusal, self.device), None, None, None)
         q, k = call.q, call.k
         why = self._why_dense(model_pass, place) if settings.mode == "sla" else None
         video = place if settings.mode == "sla" and isinstance(place, SelfAttention) and not why else None
@@ -138,12 +144,16 @@ class SamplingRun:
             if call.mask is None and not self.branches:
                 model_pass.requests[key] = request
         sparsity = model_pass.step.sparsity if request.options.sparsity else 0.0
-        share = order_key = order = None
+        share = order_key = order = heads_key = head_shares = None
         if video and sparsity and self.gathers_units:
             share = 1 - sparsity
             # Only an order that the queries share with the keys can be used again.
             if model_pass.orders and request.options.keeps_queries:
                 order_key, order = model_pass.orders.find(video, k)
+            if model_pass.head_shares:
+                heads_key = device, video.block, video.call, q.shape[1]
+                with call.lasting():
+                    head_shares = model_pass.head_shares.of(heads_key, len(q))
         kind = request.kind, sparsity, order is None
         # Only once a kernel has taken such a call, and before this one frees K and V.
         row = stats.uncompared_row(kind) if self.measures_speed_up and stats is self.stats else None
@@ -151,12 +161,12 @@ class SamplingRun:
             with call.lasting():
                 stats.compare(kind, unpatched.stopwatches_for(call))
         ticket = stats.start(kind, device)
-        return request.submit(call, order, share), (ticket, request.why, order_key)
+        return request.submit(call, order, share, head_shares), (ticket, request.why, order_key, heads_key)
 
     def _finish(
         self, model_pass: ModelPass, call: Call, outcome: Result | PreparedCall, receipt: Receipt, stats: CallStats
     ) -> Tensor:
-        ticket, why, order_key = receipt
+        ticket, why, order_key, heads_key = receipt
         out, _, ran, measurement, order = outcome.attend() if isinstance(outcome, PreparedCall) else outcome
         reason = f"{why}; {ran.reason}" if why and ran.reason else why or ran.reason
         # With a measurement, reading `exact_share` could wait for the device.
@@ -170,6 +180,8 @@ class SamplingRun:
                     model_pass.orders.offer(order_key, order.clone())
         elif order_key and order is not None and model_pass.orders:
             model_pass.orders.offer(order_key, order)
+        if measurement and model_pass.head_shares:
+            model_pass.head_shares.note(heads_key, measurement.heads)
         planned_share = 1 - model_pass.step.sparsity if self.settings.max_error else None
         stats.count(ticket, (ran.kernel, reason), work, planned_share)
         return call.as_result(out)

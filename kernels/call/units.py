@@ -46,11 +46,12 @@ HIGH_SHARE = 0.5
 WORST_ROW_LIMIT = 2.0
 """The worst sampled row counts as at most this many times the next worst. A rare row would otherwise stand for many."""
 
-ROUNDS = 2
+ROUNDS = 3
 """With `max_error`: how often a head may run sparse before it runs dense."""
 TRIAL_BLOCKS = 16
-MAX_TRIAL_BOUND = 0.2
-"""A few blocks run first, to find the heads that need more. A looser bound is passed too seldom for that to pay."""
+"""These run first, to find the heads that need more."""
+LOOSE_BOUND = 0.2
+"""From here on, too few heads pass the bound to pay for the launches of a trial and of the last round."""
 ACCEPTED_ERROR = 0.9
 TRIAL_ACCEPTED_ERROR = 1.3
 AIMED_ERROR = 0.75
@@ -126,6 +127,10 @@ class UnitLayout:
 def least_share(routed_keys: int) -> float:
     """A block takes at least as many keys as it has queries."""
     return QUERY_BLOCK // UNIT / max(ceil_div(routed_keys, UNIT), 1)
+
+
+def rounds(max_error: float | None) -> int:
+    return ROUNDS - (max_error >= LOOSE_BOUND) if max_error else 1
 
 
 def exact_rows(heads: int, share: float) -> int:

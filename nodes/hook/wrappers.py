@@ -128,9 +128,11 @@ def _apply_model(
         _enforce_strict_early(override, step.number)
     if "multigpu_thread_device" in options:
         run.stats.parallel_cards.add(options["multigpu_thread_device"])
+    card = options.get("multigpu_thread_device", x.device)
+    head_shares = run.head_shares(step, card)
     orders = run.orders.begin_pass(
         step,
-        card=options.get("multigpu_thread_device", x.device),
+        card=card,
         latent=x,
         window=tuple(getattr(options.get("context_window"), "index_list", ())),
         batched=len(options.get("cond_or_uncond") or (0,)),
@@ -140,7 +142,7 @@ def _apply_model(
     def run_model(nan_tracer: nan_trace.NanTracer | None = None) -> Any:
         locator = Locator.of(model.diffusion_model, x, c_crossattn, kwargs, model.latent_format)
         model_pass = HookedPass(override, step, options, locator)
-        model_pass.orders, model_pass.nan_tracer = orders, nan_tracer
+        model_pass.orders, model_pass.head_shares, model_pass.nan_tracer = orders, head_shares, nan_tracer
         with (
             model_pass.following(model.diffusion_model, locator.modules) as blocks,
             override.coverage.watching(model_pass, blocks),

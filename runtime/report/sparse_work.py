@@ -37,7 +37,7 @@ class SparseWork:
             heads = torch.stack([measurement.heads for measurement, _ in group]).cpu()
             self._worst_error = max(self._worst_error, float(heads[..., 0].nan_to_num(posinf=0).max()))
             means = heads.mean((1, 2)).tolist()
-            for (measurement, planned), (error, share) in zip(group, means, strict=True):
+            for (measurement, planned), (error, share, _) in zip(group, means, strict=True):
                 layout = measurement.layout
                 self._exact_shares.append(layout.exact_share(share))
                 self._errors.append(error)

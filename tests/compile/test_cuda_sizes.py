@@ -18,7 +18,7 @@ from attention_patch.kernels.backends.cuda.config import (
 from attention_patch.kernels.backends.cuda.jit import programs
 from attention_patch.kernels.backends.cuda.sparse import sizes
 from attention_patch.kernels.backends.cuda.sparse.config import SparseAttentionConfig, SparsePrepareConfig
-from attention_patch.kernels.backends.cuda.sparse.launcher import Pass
+from attention_patch.kernels.backends.cuda.sparse.launcher import HEAD_STATE, Pass
 from attention_patch.kernels.call import units
 from attention_patch.kernels.cards import PV
 
@@ -57,11 +57,11 @@ def compile_facts(tiles, facts):
 
 def sparse_facts(tiles):
     """What the launcher and `decode_lists` take for granted."""
-    states = enumerate(("error", "share", "skips_sparse", "skips_dense"))
+    states = enumerate(HEAD_STATE)
     return [
         f"sizeof(ValueRange) == {params.value_range_bytes(tiles.head_dim)}",
         f"sizeof(LoudTokens) == {params.loud_tokens_bytes(tiles.head_dim)}",
-        "sizeof(HeadState) == 16",
+        "sizeof(HeadState) == 20",
         *(f"__INTADDR__(&((HeadState*)0)->{name}) == {4 * index}" for index, name in states),
         *(f"{member.name}_PASS == {member.value}" for member in Pass),
         f"LIST_STEPS == 0 && LIST_ENTRIES == {sizes.LIST_HEADER_WORDS}",

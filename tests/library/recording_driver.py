@@ -250,7 +250,8 @@ def _sparse_sizes(params, launch):
         "merit_histograms": heads * 2 * 128 * 4,
         "lists": blocks * params.list_words * 4,
         "sample_errors": groups * 8,
-        "states": heads * 16,
+        "head_shares": (batch, base.heads, 1, 4),
+        "states": heads * 20,
         "work_counters": 4 * (params.launch + 1),
     }
 

@@ -286,7 +286,7 @@ def test_the_dense_kernel_takes_the_heads_that_max_error_leaves_it(driver):
     run(*CALLS["max_error"].validated())
     sparse, dense = driver.of("sparse_fwd")[-1].params, driver.of("attention_fwd")[0].params
     assert (dense.tiles, dense.tile_bytes, dense.query_order.data) == (sparse.base.tiles, sparse.base.tile_bytes, None)
-    assert (dense.skipped_heads.data, dense.skipped_heads.head_bytes) == (sparse.states + 12, 16)
+    assert (dense.skipped_heads.data, dense.skipped_heads.head_bytes) == (sparse.states + 16, 20)
     assert driver.launches[-1].params.phase == Pass.DENSE
 
 
@@ -383,7 +383,7 @@ def test_a_large_call_on_units_takes_every_head_once_and_joins_their_results(dri
     spec, inputs = Call(sla(), (1, 22, 11, 1000, 1000)).validated()
     order = torch.zeros(1, 11, 1000, dtype=torch.int32)
     result = dispatch.run(spec, inputs._replace(order=order))
-    assert (result.order.shape, result.measurement.heads.shape) == (order.shape, (1, 22, 2))
+    assert (result.order.shape, result.measurement.heads.shape) == (order.shape, (1, 22, 3))
     groups = [launch.params.base for launch in driver.of("measure_error")]
     first_heads = [0, *itertools.accumulate(base.key_heads for base in groups)]
     assert len(groups) > 1 and first_heads.pop() == 11

@@ -78,9 +78,9 @@ class UnitExecutable(NamedTuple):
             is_loud[item, key_head, grouping.key_order[item, key_head].long()] = packed.loud.flags
             for at in itertools.product([item], range(key_head * sharing, (key_head + 1) * sharing)):
                 head = _Head(units, packed, ordered.q[at], int(visible[at]), layout.shares_order)
-                results.append(
-                    head.attend(exact_positions[at], exact.out[at], units.share_for(inputs.share), spec.max_error)
-                )
+                given = None if inputs.head_shares is None else inputs.head_shares[at]
+                share = units.share_for(inputs.share)
+                results.append(head.attend(exact_positions[at], exact.out[at], share, given, spec.max_error))
         stacked = (torch.stack(x).unflatten(0, (batch, heads)) for x in zip(*results, strict=True))
         out, lse, states, exact_units, opened_nodes = stacked
         limit = torch.finfo(inputs.q.dtype).max
@@ -136,25 +136,35 @@ class _Head:
         self._sample_rows = self._attend_every_key(q[self._sample_positions])[0]
 
     def attend(
-        self, exact_positions: Tensor, exact_rows: Tensor, share: float, max_error: float | None
+        self, exact_positions: Tensor, exact_rows: Tensor, share: float, given: Tensor | None, max_error: float | None
     ) -> tuple[Tensor, ...]:
-        """The output, the log-sum-exp, the head's part of `Output.heads`, and its routes."""
-        units = self._units
-        most_units = math.ceil((1 if max_error else method.MAX_BLOCK_BUDGETS * share) * units.routed_units)
-        for rounds_left in reversed(range(method.ROUNDS)):
-            routes = unit_routing.route(units, self._merits, share, ceil_div(self._visible, QUERY_BLOCK), most_units)
+        """The output, the log-sum-exp, the head's part of `Output.heads`, and its routes. `given` is its own share."""
+        units, blocks = self._units, ceil_div(self._visible, QUERY_BLOCK)
+        is_dense = bool(max_error and given is not None and given > max(method.MAX_SPARSE_SHARE, share))
+        most_units = units.most_block_units(units.share, max_error)
+        if given is not None:
+            least, most = method.least_share(units.routed_keys), most_units / max(units.routed_units, 1)
+            share = float(given if is_dense else given.clamp(least, most))
+        most_units = min(most_units, units.most_block_units(share, max_error))
+        difficulty = method.AIMED_ERROR * (max_error or 0) * (method.DENSE_DECAY * share) ** method.ERROR_EXPONENT
+        for rounds_left in reversed(range(0 if is_dense else method.rounds(max_error))):
+            routes = unit_routing.route(units, self._merits, share, blocks, most_units)
             out, lse, sample_error = self._attend_routes(routes)
             out, lse = self._packed.loud.add_to(self._q, out, lse)
             error = max(_relative_error(self._as_stored(out[exact_positions]), exact_rows), sample_error)
+            difficulty = error * share**method.ERROR_EXPONENT
             if not (max_error and error > method.ACCEPTED_ERROR * max_error):
                 break
             share *= min(error / (method.AIMED_ERROR * max_error), 1e6) ** (1 / method.ERROR_EXPONENT)
-            if share > method.MAX_SPARSE_SHARE or not rounds_left:
-                share = 1
-                out, lse = self._packed.loud.add_to(self._q, *self._attend_every_key(self._q))
+            if is_dense := share > method.MAX_SPARSE_SHARE or not rounds_left:
                 break
+        if is_dense:
+            share, routes = 1, unit_routing.route(units, self._merits, 1, blocks, units.routed_units)
+            out, lse = self._packed.loud.add_to(self._q, *self._attend_every_key(self._q))
         measured = _measured_error(self._as_stored(out[exact_positions]), exact_rows)
-        return out, lse, out.new_tensor([measured, share]), *routes
+        if not max_error:
+            difficulty = measured * share**method.ERROR_EXPONENT
+        return out, lse, out.new_tensor([measured, share, difficulty]), *routes
 
     def _as_stored(self, out: Tensor) -> Tensor:
         """The kernels measure the output that they have stored, so its rounding counts."""

@@ -13,7 +13,7 @@ from ....call.blocks import BlockLayout
 from ....call.operands import key_bias
 from ....call.spec import CallSpec, Inputs
 from ....call.tokens import ceil_div
-from ....call.units import EXACT_ROWS, MAX_TRIAL_BOUND, QUERY_BLOCK, ROUNDS
+from ....call.units import EXACT_ROWS, LOOSE_BOUND, QUERY_BLOCK, rounds
 from ....cards import card_of
 from ...base import Grouping
 from ...eager.regroup import shared_grouping
@@ -129,12 +129,12 @@ class SparseLauncher:
         if not self._dense:
             self._run_pass(params, Pass.FULL, self.work_tiles, stream)
             return
-        may_miss = params.max_error < MAX_TRIAL_BOUND and not params.head_shares.data
+        may_miss = params.max_error < LOOSE_BOUND and not params.head_shares.data
         if may_miss and params.trial_stride >= MIN_TRIAL_STRIDE:
             self._run_pass(
                 params, Pass.TRIAL, self._heads * ceil_div(params.routed_blocks, params.trial_stride), stream
             )
-        for rounds_left in reversed(range(ROUNDS)):
+        for rounds_left in reversed(range(rounds(self._spec.max_error))):
             params.is_last_round = rounds_left == 0
             self._run_pass(params, Pass.FULL, self.work_tiles, stream)
 

@@ -104,7 +104,7 @@ DEV HeadState first_state(const SparseParams& params, int head_index) {
   if (!params.head_shares.data) return {0, params.share, 0, 0, 1};
   const int heads = params.base.heads;
   const float given = *(const float*)params.head_shares.row(head_index / heads, head_index % heads, 0);
-  if (params.max_error && given > MAX_SPARSE_SHARE) {
+  if (params.max_error && given > fmaxf(MAX_SPARSE_SHARE, params.share)) {
     return {0, 1, AIMED_ERROR * params.max_error * pow_fast(DENSE_DECAY * given, ERROR_EXPONENT), 1, 0};
   }
   const float units = fminf(fmaxf(given * params.routed_units(), TILE_UNITS), params.max_block_units);
