@@ -26,16 +26,24 @@ MIN_GAP = 1e-4
 """Under this, a unit's spread of scores is lost in rounding."""
 
 GROUP_ROWS = 64
-SAMPLE_ROW = 32
-"""Of each group of queries, this one also attends to every key."""
+SAMPLE_ROW = 48
+"""Of each group of queries, this one also attends to every key. It is the median of a sorted half."""
 CORRECTION_SHARE = 1 / 3
 """How much of that row's error is taken off its group. The rest is mostly the row's own."""
+ODD_ROWS = 32
+"""Queries that lie far from their centroid also attend to every key. They may be wrong where no other row is."""
+MIN_QUERIES_FOR_ODD_ROWS = 8 * ODD_ROWS
 
 MAX_LOUD_TOKENS = 32
 KEYS_PER_LOUD_TOKEN = 128
 """A head may have so many loud keys, and as many loud values."""
 LOUD_KEY_RATIO = 2.0
 """A key is loud if it needs this many times the scale that would do without the loudest few."""
+CROWDED_KEY_RATIO = 4.0
+MAX_SCORE_NOISE = 0.05
+CROWDED_VALUE_FACTOR = 16.0
+"""A head is crowded, and runs in 16 bits, if the keys that are not loud still need that many times the scale of most
+and their rounding moves a score by that much. Or if its values still lie this many times past being loud."""
 
 EXACT_ROWS = 64
 """The error is measured on a multiple of this many rows of each head."""
@@ -98,6 +106,16 @@ class UnitLayout:
     @property
     def groups(self) -> int:
         return self.routed_blocks * (QUERY_BLOCK // GROUP_ROWS)
+
+    @property
+    def sampled_groups(self) -> int:
+        """The last few go without a sample row where that saves the odd rows a block of their own."""
+        blocks = ceil_div(self.groups - self.groups // 10 + ODD_ROWS, QUERY_BLOCK)
+        return min(self.groups, blocks * QUERY_BLOCK - ODD_ROWS)
+
+    @property
+    def sample_rows(self) -> int:
+        return self.sampled_groups + ODD_ROWS
 
     @property
     def most_loud_tokens(self) -> int:

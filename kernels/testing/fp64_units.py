@@ -18,8 +18,9 @@ from .fp64 import BLOCK, Ranges
 UNIT = 16
 NODE = 256
 GROUP = 64
-SAMPLE_ROW = 32
+SAMPLE_ROW = 48
 CORRECTION_SHARE = 1 / 3
+ODD_ROWS = 32
 
 
 class Choices(NamedTuple):
@@ -48,6 +49,13 @@ def routed_tokens(tokens: int, keep: Ranges) -> int:
     """The positions after these are pinned: the tokens to keep, and so many others that whole nodes are left."""
     kept = len({token for start, stop in keep for token in range(start, min(stop, tokens))})
     return (tokens - kept) // NODE * NODE if kept else tokens
+
+
+def corrected_tokens(routed_queries: int) -> int:
+    """The sample rows and the odd rows fill blocks. Up to a tenth of the groups give up theirs to save one."""
+    groups = -(-routed_queries // BLOCK) * BLOCK // GROUP
+    excess = (groups + ODD_ROWS) % BLOCK
+    return GROUP * (groups - excess if excess <= groups // 10 else groups)
 
 
 def attention(
@@ -92,7 +100,9 @@ def attention(
                 continue
             met = _met(levels, choices.exact_units[at][block], choices.opened_nodes[at][block], routed_keys)
             out, lse = _attend(scaled, met)
-            parts.append(_joined((_corrected(out, scaled, keys, is_padding[rows]), lse), _attend(scaled, loud)))
+            has_sample = torch.arange(len(out), device=out.device) + rows.start < corrected_tokens(routed_queries)
+            out = _corrected(out, scaled, keys, is_padding[rows]).where(has_sample[:, None], out)
+            parts.append(_joined((out, lse), _attend(scaled, loud)))
         heads.append([torch.cat(x) for x in zip(*parts, strict=True)])
     out, lse = (torch.stack(x).unflatten(0, q.shape[:2]) for x in zip(*heads, strict=True))
     return out, lse

@@ -61,7 +61,7 @@ def sparse_facts(tiles):
     return [
         f"sizeof(ValueRange) == {params.value_range_bytes(tiles.head_dim)}",
         f"sizeof(LoudTokens) == {params.loud_tokens_bytes(tiles.head_dim)}",
-        "sizeof(HeadState) == 20",
+        "sizeof(HeadState) == 24",
         *(f"__INTADDR__(&((HeadState*)0)->{name}) == {4 * index}" for index, name in states),
         *(f"{member.name}_PASS == {member.value}" for member in Pass),
         f"LIST_STEPS == 0 && LIST_ENTRIES == {sizes.LIST_HEADER_WORDS}",
@@ -112,7 +112,7 @@ def test_a_disagreement_on_the_layout_is_named():
         ("wgmma", "CTAS_PER_SM", 2),
         ("mma", "STAGES", 3),
         ("regroup", "PROBES", 32),
-        ("regroup", "SKETCH_THREADS", 96),
+        ("regroup", "SKETCH_THREADS", 100),
         ("regroup", "FIT_THREADS", 128),
         ("regroup", "SEGMENT", 1000),
         ("regroup", "LEAF", 8),

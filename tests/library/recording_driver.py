@@ -156,7 +156,7 @@ def _spent(launch):
     after_packing = ("sparse_fwd", "select_units", "add_loud_tokens", "measure_error")
     if launch.kernel in after_packing and launch.params.phase != SAMPLE_PASS:
         return {"k", "v", "samples", "partial_rows", "loudness"}
-    if launch.kernel in ("pack_nodes", "rank_units"):
+    if launch.kernel in ("pack_nodes", "rank_units", "attend_crowded_heads"):
         return {"partial_rows", "loudness"}
     return {"choose_scales": {"partial_rows"}, "sparse_fwd": {"loudness"}}.get(launch.kernel, set())
 
@@ -214,8 +214,8 @@ def _row_bytes(launch):
 
 
 def _head_sample_bytes(head_dim):
-    projection = 17 * 2 * head_dim + 16
-    return 2 * projection + 17 * 2 * head_dim
+    projection = 17 * 2 * head_dim + 80
+    return 2 * projection + 17 * 2 * head_dim + 16
 
 
 def _sparse_sizes(params, launch):
@@ -232,15 +232,18 @@ def _sparse_sizes(params, launch):
     pinned_units = max(0, ceil_div(base.keys.tokens, 16) - 16 * params.routed_nodes)
     others = pinned_units + params.routed_nodes + ceil_div(params.routed_nodes, 16)
     assert params.list_words >= 2 + ceil_div(params.max_block_units + 8 + others, 8) * 8
-    exact_rows = heads * params.num_exact_rows
-    parts = exact_rows * params.exact_splits if launch.kernel == "attend_exact_rows" else groups * params.sample_splits
+    assert base.tile_slots * base.tile_bytes * base.key_heads >= heads * base.queries.tokens * (2 * head_dim + 4)
+    exact_rows, sample_rows = heads * params.num_exact_rows, heads * (params.sampled_groups + 32)
+    parts = (
+        exact_rows * params.exact_splits if launch.kernel == "attend_exact_rows" else sample_rows * params.sample_splits
+    )
     return _attention_sizes(base, launch) | {
         "queries.order": (batch, base.heads, base.queries.tokens, 4),
         "queries.visible": (batch, base.heads, 1, 4),
         "samples": key_heads * _head_sample_bytes(head_dim),
         "partial_rows": parts * _row_bytes(launch),
         "exact_rows": exact_rows * _row_bytes(launch),
-        "sample_rows": groups * _row_bytes(launch),
+        "sample_rows": sample_rows * _row_bytes(launch),
         "ranges": key_heads * params.exact_splits * 8 * head_dim,
         "loudness": key_heads * base.keys.tokens * 4,
         "loud_tokens": key_heads * (16 + 64 * (8 + 4 * head_dim)),
@@ -251,7 +254,9 @@ def _sparse_sizes(params, launch):
         "lists": blocks * params.list_words * 4,
         "sample_errors": groups * 8,
         "head_shares": (batch, base.heads, 1, 4),
-        "states": heads * 20,
+        "states": heads * 24,
+        "sketches": key_heads * base.keys.tokens * 32,
+        "odd_rows": heads * 32 * 8,
         "work_counters": 4 * (params.launch + 1),
     }
 
@@ -287,11 +292,8 @@ def _regroup_sizes(params, launch):
         "keys.visible": (*keys[:2], 1, 4),
         "order": (*ordered, 4),
         "samples": params.batches * params.key_heads * _head_sample_bytes(launch.config.head_dim),
-        "rows": params.batches * params.heads * params.num_rows * _row_bytes(launch),
-        "sketches": 64 * tokens,
-        "orders": 2 * 4 * tokens,
-        "bins": tokens,
-        "histograms": params.batches * heads * ceil_div(count, 1024) * 256 * 4,
+        "sketches": 32 * tokens,
+        "binned": 8 * tokens,
     }
 
 

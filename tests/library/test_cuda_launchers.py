@@ -109,9 +109,10 @@ def packing(tiles, channels, *selection, threads=256):
     return [*measure, *selection, ("quantise_kv", 2 * tiles, threads), ("compute_v_offsets", by_channel, threads)]
 
 
-def sorting(sketches, segments, long_levels=0):
-    long_runs = [("bin_long_runs", segments, 256), ("partition_long_runs", segments, 256)]
-    return [("sketch_tokens", sketches, 256), *long_runs * long_levels, ("sort_segments", segments, 256)]
+def sorting(sketches, segments, *long_levels):
+    """Each level has its runs and their threads."""
+    long_runs = [("split_long_runs", *level) for level in long_levels]
+    return [*[("sketch_tokens", sketches, 256)] * bool(sketches), *long_runs, ("sort_segments", segments, 32)]
 
 
 def measuring(key_heads, exact_rows, splits):
@@ -120,9 +121,10 @@ def measuring(key_heads, exact_rows, splits):
     return [("fit_probes", key_heads, 128), *exact, ("choose_scales", key_heads, 1024)]
 
 
-def ranking(nodes, sample_tiles, sample_rows, ctas):
+def ranking(nodes, sample_tiles, sample_rows, ctas, queries):
     samples = [("sparse_fwd", sample_tiles, 384), ("merge_splits", sample_rows // 4, 128)]
-    return [("pack_nodes", nodes, PACK_THREADS), *samples, ("rank_units", ctas, RANK_THREADS)]
+    crowded = "attend_crowded_heads", -(-queries // 64), 128
+    return [("pack_nodes", nodes, PACK_THREADS), ("rank_units", ctas, RANK_THREADS), *samples, crowded]
 
 
 def finishing(heads, queries):
@@ -133,6 +135,7 @@ def sparse_pass(selecting_ctas):
     return [("select_units", selecting_ctas, 256), ("sparse_fwd", 12, 384)]
 
 
+LONG_SORT = sorting(0, 20, (1, 512), (2, 320), (4, 160), (8, 96), (16, 64))
 # On wgmma. Even work gets a persistent CTA on each of the 12 multiprocessors, and uneven work a CTA for each block.
 GRIDS = {
     "dense": [*packing(32, 256), ("attention_fwd", 12, 512)],
@@ -154,47 +157,47 @@ GRIDS = {
     ],
     "shared order": [
         ("fit_probes", 4, 128),
-        *sorting(8, 4),
+        *sorting(8, 16, (4, 128), (8, 64)),
         *packing(32, 256, ("select_topk_blocks", 4, 256)),
         ("attention_fwd", 12, 384),
     ],
     "separate orders": [
         ("fit_probes", 4, 128),
-        *sorting(8, 4),
-        *sorting(8, 8),
+        *sorting(8, 16, (4, 128), (8, 64)),
+        *sorting(8, 16, (8, 64)),
         *packing(64, 256, ("select_topk_blocks", 8, 256), threads=128),
         ("attention_fwd", 24, 256),
     ],
-    "units": [*measuring(1, 256, 9), *sorting(10, 5, 3), *ranking(20, 3, 80, 3), *sparse_pass(5), *finishing(1, 5000)],
+    "units": [*measuring(1, 256, 9), *LONG_SORT, *ranking(20, 3, 112, 3, 5000), *sparse_pass(5), *finishing(1, 5000)],
     "masked units": [
         *measuring(4, 1536, 1),
-        *sorting(8, 4),
-        *ranking(16, 8, 96, 8),
+        *sorting(0, 16, (4, 96), (8, 64)),
+        *ranking(16, 8, 352, 8, 1000),
         *sparse_pass(6),
         *finishing(8, 1000),
     ],
     "units in separate orders": [
         *measuring(1, 512, 4),
-        *sorting(5, 3, 2),
-        *sorting(2, 2),
-        *ranking(9, 4, 12, 2),
+        *sorting(5, 9, (1, 288), (2, 160), (4, 96), (8, 64)),
+        *sorting(2, 4, (2, 64)),
+        *ranking(9, 4, 76, 2, 300),
         ("select_units", 1, 256),
         ("sparse_fwd", 6, 384),
         *finishing(2, 300),
     ],
     "max_error": [
         *measuring(2, 512, 2),
-        *sorting(4, 2),
-        *ranking(8, 2, 32, 2),
+        *sorting(0, 8, (2, 128), (4, 64)),
+        *ranking(8, 2, 96, 2, 1000),
         *[*sparse_pass(2), *finishing(2, 1000)] * 3,
         ("attention_fwd", 12, 512),
         *finishing(2, 1000),
     ],
     "max_error with a trial": [
         *measuring(1, 256, 2),
-        *sorting(2, 1),
-        *sorting(24, 12, 4),
-        *ranking(4, 2, 192, 6),
+        *sorting(2, 4, (1, 128), (2, 64)),
+        *sorting(24, 48, (1, 512), (2, 512), (4, 384), (8, 192), (16, 96), (32, 64)),
+        *ranking(4, 2, 224, 6, 12288),
         *sparse_pass(12),
         ("measure_error", 1, 1024),
         *[*sparse_pass(12), *finishing(1, 12288)] * 3,
@@ -276,17 +279,16 @@ def test_kernels_grids_and_arguments_on_units(driver, name):
     assert set(pointers(last.params)) & optional == (optional if "masked" in name else set())
 
 
-def test_each_level_of_long_runs_is_binned_then_partitioned(driver):
+def test_each_level_of_long_runs_follows_the_last(driver):
     run(*CALLS["units"].validated())
-    assert [launch.params.level for launch in driver.of("bin_long_runs", "partition_long_runs")] == [0, 0, 1, 1, 2, 2]
-    assert driver.of("sort_segments")[0].params.level == 3
+    assert [launch.params.level for launch in driver.of("split_long_runs", "sort_segments")] == list(range(6))
 
 
 def test_the_dense_kernel_takes_the_heads_that_max_error_leaves_it(driver):
     run(*CALLS["max_error"].validated())
     sparse, dense = driver.of("sparse_fwd")[-1].params, driver.of("attention_fwd")[0].params
     assert (dense.tiles, dense.tile_bytes, dense.query_order.data) == (sparse.base.tiles, sparse.base.tile_bytes, None)
-    assert (dense.skipped_heads.data, dense.skipped_heads.head_bytes) == (sparse.states + 16, 20)
+    assert (dense.skipped_heads.data, dense.skipped_heads.head_bytes) == (sparse.states + 16, 24)
     assert driver.launches[-1].params.phase == Pass.DENSE
 
 
@@ -295,7 +297,7 @@ def test_an_order_that_is_given_is_read_in_place_and_nothing_is_sorted(driver):
     order = dispatch.run(spec, inputs).order
     driver.launches.clear()
     assert dispatch.run(spec, inputs._replace(order=order)).order is order
-    assert driver.grids == [grid for grid in GRIDS["units"] if grid not in sorting(10, 5, 3)]
+    assert driver.grids == [grid for grid in GRIDS["units"] if grid not in LONG_SORT]
     base = driver.launches[-1].params.base
     assert base.query_order.data == base.key_order.data == order.data_ptr()
 
@@ -460,9 +462,8 @@ def test_the_self_test_launches_every_program_of_the_call_and_runs_once(driver, 
 
 @pytest.mark.parametrize("name", ["shared order", "masked units"])
 def test_a_short_regrouped_call_is_tested_for_long_runs_too(driver, name):
-    run(*CALLS[name].validated())
-    long_runs = {(RegroupConfig(90, 64, True), kernel) for kernel in ("bin_long_runs", "partition_long_runs")}
-    assert long_runs <= driver.self_tested - driver.programs
+    run(*CALLS[name]._replace(shape=(2, 2, 2, 256, 256), mask=(256,)).validated(keep=()))
+    assert (RegroupConfig(90, 64, True), "split_long_runs") in driver.self_tested - driver.programs
 
 
 @pytest.mark.parametrize(("backend", "pv"), [("wgmma", PV.FP8), ("mma", PV.INT8)])

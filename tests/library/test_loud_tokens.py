@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from sparse_inputs import smooth
-from support import normal, on_units
+from support import assert_within, normal, on_units
 from test_units import assert_matches
 
 from attention_patch.kernels.testing import fp64
@@ -84,9 +84,34 @@ def test_random_calls(kernel, seed):
     assert torch.equal(kernel.regrouped(*inputs, mask, **options).result.out, result.out)
 
 
-def test_large_values_that_are_many_are_not_loud(kernel):
-    q, k, v = kernel.normal(1, 1, 200, 5000, 64)
-    v[:, :, ::20] *= 1000
-    result, choices = kernel.regrouped(q, k, v)
-    assert not choices.loud_tokens.any()
-    assert result.run.error == pytest.approx(fp64.error(result.out, fp64.attention(q, k, v)), rel=0.25)
+@pytest.mark.parametrize("count", [16, 17, 65, 300])
+@pytest.mark.parametrize("side", ["keys", "values"])
+def test_there_is_no_cliff_past_what_a_list_holds(kernel, side, count):
+    q, k, v = (x.float() for x in smooth(2, 2048, sharpness=0.5))
+    loud = torch.randperm(2048)[:count]
+    q, k = ignoring(loud, q, k)
+
+    def errors(k, v):
+        inputs = kernel.place((q, k, v))
+        result = kernel.regrouped(*inputs, sparsity=0.5, return_lse=True).result
+        torch.testing.assert_close(result.lse.double(), fp64.lse(*inputs[:2]), atol=0.1, rtol=0)
+        true = list(map(fp64.error, result.out[0], fp64.attention(*inputs)[0]))
+        assert result.measurement.heads[0, :, 0].tolist() == pytest.approx(true, rel=0.3)
+        return true, result.measurement.heads[0, :, 1].tolist()
+
+    without, _ = errors(k, v)
+    (k if side == "keys" else v)[0, 0, loud] *= 30 if side == "keys" else 3000
+    found, shares = errors(k, v)
+    assert found[0] <= 1.3 * without[0] and found[1] == without[1]
+    assert shares[1] == 0.5 and (count > 16 or shares[0] == 0.5) and (count < 300 or shares[0] == 1)
+
+
+@pytest.mark.parametrize("max_error", [None, 0.3])
+def test_crowded_heads_that_share_keys_with_a_mask_and_more_queries_than_keys(kernel, max_error):
+    q, k, v = kernel.normal(2, 4, 1100, 700, 40, key_heads=2, dtype=torch.float16)
+    k[1, 0, ::9] *= 12
+    bias = torch.randn(700).masked_fill(torch.rand(700) < 0.2, -torch.inf).to(q)
+    result = kernel.regrouped(q, k, v, bias, max_error=max_error, keep=[(0, 19)]).result
+    exact = fp64.attention(q, k, v, bias=bias)
+    assert_within(result.out[1, :2], exact[1, :2], 0.002, 0.006)
+    assert result.measurement.heads[1, :2, 1].tolist() == [1, 1] and result.out.isfinite().all()

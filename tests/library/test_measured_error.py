@@ -60,6 +60,28 @@ def test_one_very_bad_row_in_the_sample_does_not_stand_for_many(kernel):
     assert last_run().error == pytest.approx(float(head_errors(out, q, k, v)), rel=0.25)
 
 
+def clusters_with_lookups(tokens, lookups, kinds=32):
+    """Summaries serve all the queries but a few, which each look up a key of their own."""
+    centres, values = torch.randn(2, kinds, 64)[:, torch.randint(kinds, (tokens,))]
+    q, k, v = (x + torch.randn(tokens, 64) / 50 for x in (centres, centres, values))
+    askers, answers = torch.randperm(tokens)[: 2 * lookups].view(2, -1)
+    k[answers], v[answers] = torch.randn(2, lookups, 64)
+    q[askers] = 1.5 * k[answers]
+    return [x[None, None] for x in (q, k, v)]
+
+
+@on_units
+@pytest.mark.parametrize("has_loud_key", [False, True], ids=["plain", "with a loud key"])
+def test_a_few_rows_that_hold_all_the_error_are_found(kernel, has_loud_key):
+    q, k, v = inputs = kernel.place(clusters_with_lookups(4096, 16))
+    k[0, 0, 7] *= 6 if has_loud_key else 1
+    result, choices = kernel.regrouped(*inputs, sparsity=0.9)
+    row_errors = (result.out - fp64.attention(q, k, v))[0, 0].square().sum(1)
+    assert row_errors.topk(16).values.sum() > 0.8 * row_errors.sum() and choices.loud_tokens[0, 0, 7] == has_loud_key
+    assert result.run.error == pytest.approx(float(head_errors(result.out, *inputs)), rel=0.3)
+    assert head_errors(kernel(*inputs, "sla", regroup=True, sparsity=0.9, max_error=0.02), *inputs) <= 0.02
+
+
 @on_units
 def test_it_counts_pinned_rows_and_leaves_out_padding(kernel):
     inputs = kernel.normal(1, 2, TOKENS, TOKENS, 64)

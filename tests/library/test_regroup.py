@@ -99,3 +99,13 @@ def test_tokens_that_cannot_be_told_apart_are_still_each_taken_once(kernel, fill
     orders = kernel.regrouped(q, k, v).choices
     assert all((order.sort().values == torch.arange(order.shape[2], device=q.device)).all() for order in orders[:2])
     assert out.isfinite().all() == q.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"mode": None}, {}, {"skipped": "drop"}, {"regroup": True, "skipped": "drop"}], ids=str
+)
+def test_one_query_that_is_nan_leaves_the_other_rows_finite(kernel, options):
+    q, k, v = kernel.normal(1, 1, 1024, 1024, 64)
+    q[0, 0, 632, 9] = torch.nan
+    out = kernel(q, k, v, **{"mode": "sla", "sparsity": 0.5 * (options != {"mode": None})} | options)
+    assert out[0, 0].isnan().any(1).nonzero().flatten().tolist() == [632]

@@ -8,6 +8,7 @@ from sparse_inputs import smooth
 from support import on_units
 
 from attention_patch import last_run
+from attention_patch.kernels.backends.eager import regroup
 from attention_patch.kernels.testing import fp64, fp64_units
 from attention_patch.kernels.testing.fp64_units import NODE, UNIT
 
@@ -213,10 +214,27 @@ def test_one_visible_value_that_is_not_finite_reaches_every_row_of_its_head(kern
     assert out[0, 1].isfinite().all()
 
 
-def test_a_query_that_is_nan_stays_nan(kernel):
-    q, k, v = kernel.normal(1, 1, 900, 900, 64)
-    q[0, 0, 500, 9] = torch.nan
-    assert kernel.regrouped(q, k, v).result.out[0, 0, 500].isnan().all()
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("role", ["probe", "sample of the fit", "exact row", "sample row"])
+def test_a_query_that_is_not_finite_spoils_its_own_row_alone(kernel, role, value):
+    q, k, v = kernel.place(smooth(1, 1024))
+    exact, (clean, choices) = fp64.attention(q, k, v), kernel.regrouped(q, k, v, max_error=0.3)
+    numbers = {"probe": 1, "sample of the fit": 100, "exact row": regroup.SAMPLE_TOKENS + 1}
+    token, order = int(choices.query_order[0, 0, fp64_units.SAMPLE_ROW]), clean.order
+    if role in numbers:
+        token, order = int(regroup.spread(torch.tensor(numbers[role]), 1024)), None
+    q[0, 0, token, 9] = value
+    result = kernel.regrouped(q, k, v, order=order, max_error=0.3).result
+    others = torch.arange(1024) != token
+    assert result.out[0, 0, token].isnan().all()
+    assert fp64.error(result.out[:, :, others], exact[:, :, others]) <= 1.25 * fp64.error(clean.out, exact)
+    assert (result.run.error, result.run.exact_share) == pytest.approx((clean.run.error, 0.2), rel=0.3)
+
+
+def test_the_last_groups_give_their_sample_rows_to_the_odd_rows(kernel):
+    q, k, v = kernel.normal(1, 1, 6600, 1024, 64)
+    assert fp64_units.corrected_tokens(6600) == 6144
+    assert_matches(kernel, q, k, v, bound=0.035, sparsity=0.9)
 
 
 def exact_shares(choices, keep=()):

@@ -34,8 +34,12 @@ MAX_TURING_SPARSE_TILES = 14_336
 
 SKETCH_THREADS = 256
 SKETCH_TOKENS = 512
-SKETCH_FEATURES = 2 * regroup.PROBES
-SPLIT_THREADS = 256
+SKETCH_BYTES = 2 * regroup.PROBES
+SEGMENT = 256
+"""The tokens that one warp sorts in shared memory."""
+MIN_SPLIT_THREADS, MAX_SPLIT_THREADS = 64, 512
+SPLIT_BYTES_PER_THREAD = 32
+"""Of shared memory: each warp has a histogram."""
 
 PV_IDS = {pv: index for index, pv in enumerate(PV)}
 FEATURE_MAP_IDS = {name: index for index, name in enumerate(FEATURE_MAPS)}
@@ -262,23 +266,18 @@ class RegroupConfig:
         return regroup.SAMPLE_TOKENS // 2 if self.turing else regroup.SAMPLE_TOKENS
 
     @property
-    def segment(self) -> int:
-        """The tokens that one CTA sorts in shared memory."""
-        return 512 if self.turing else 1024
-
-    @property
     def kernels(self) -> dict[str, int]:
         return {
             "fit_probes": self.held_tokens * (2 * self.head_dim + 16),
             "sketch_tokens": 0,
-            "bin_long_runs": 0,
-            "partition_long_runs": 0,
-            "sort_segments": self.segment * SKETCH_FEATURES * 2,
+            "split_long_runs": MAX_SPLIT_THREADS * SPLIT_BYTES_PER_THREAD,
+            "sort_segments": 0,
         }
 
     @property
     def defines(self) -> Defines:
-        method = ("PROBES", "SAMPLE_TOKENS", "FIT_STEPS", "MIN_PIVOT", "QUERY_WEIGHT", "LOCAL_SHARE")
+        method = ("PROBES", "SAMPLE_TOKENS", "FIT_STEPS", "MIN_PIVOT", "QUERY_WEIGHT", "SKETCH_STEPS")
+        method += ("SAMPLE_OUTLIER_RATIO",)
         return {
             **_input_defines(self.head_dim, self.bf16, self.turing),
             **constants_of(regroup, *method, "SPLIT_SAMPLES", "SQUARINGS", "LEAF"),
@@ -287,10 +286,9 @@ class RegroupConfig:
             "FIT_SMEM_BYTES": self.kernels["fit_probes"],
             "SKETCH_THREADS": SKETCH_THREADS,
             "SKETCH_TOKENS": SKETCH_TOKENS,
-            "SKETCH_FEATURES": SKETCH_FEATURES,
-            "SPLIT_THREADS": SPLIT_THREADS,
-            "SEGMENT": self.segment,
-            "SORT_SMEM_BYTES": self.kernels["sort_segments"],
+            "MIN_SPLIT_THREADS": MIN_SPLIT_THREADS,
+            "MAX_SPLIT_THREADS": MAX_SPLIT_THREADS,
+            "SEGMENT": SEGMENT,
         }
 
 

@@ -21,7 +21,7 @@ def channel_stats_bytes(head_dim: int) -> int:
 
 
 def head_sample_bytes(head_dim: int) -> int:
-    return (3 * PROBES + 3) * 2 * head_dim + 32
+    return (3 * PROBES + 3) * 2 * head_dim + 8 * PROBES + 48
 
 
 def attention_row_bytes(head_dim: int) -> int:
@@ -147,8 +147,8 @@ class RegroupParams(ctypes.Structure):
         *_fields(View, "q", "k", "v"),
         *_fields(Tokens, "queries", "keys"),
         ("order", View),
-        *_fields(c_void_p, "samples", "rows", "sketches", "orders", "bins", "histograms"),
-        *_fields(c_int, "batches", "heads", "key_heads", "row_chunks", "num_rows"),
+        *_fields(c_void_p, "samples", "sketches", "binned"),
+        *_fields(c_int, "batches", "heads", "key_heads", "row_chunks"),
         *_fields(c_int, "sorts_queries", "sorts_keys", "level"),
     )
 
@@ -159,9 +159,11 @@ class SparseParams(ctypes.Structure):
         ("queries", Tokens),
         ("head_shares", View),
         *_fields(c_void_p, "samples", "partial_rows", "exact_rows", "sample_rows", "ranges", "loudness"),
+        *_fields(c_void_p, "sketches", "odd_rows"),
         *_fields(c_void_p, "loud_tokens", "unit_factors", "unit_merits", "node_merits", "merit_histograms", "lists"),
         *_fields(c_void_p, "sample_errors", "states", "work_counters"),
-        *_fields(c_int, "nodes", "routed_nodes", "routed_blocks", "num_exact_rows", "exact_splits", "exact_split_keys"),
+        *_fields(c_int, "nodes", "routed_nodes", "routed_blocks", "sampled_groups"),
+        *_fields(c_int, "num_exact_rows", "exact_splits", "exact_split_keys"),
         *_fields(c_int, "sample_splits", "sample_split_tiles", "max_block_units", "most_loud_tokens", "list_words"),
         *_fields(c_int, "trial_stride", "shared_order", "phase", "launch", "is_last_round", "returns_lse"),
         *_fields(c_float, "share", "max_error"),

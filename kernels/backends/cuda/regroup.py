@@ -14,10 +14,21 @@ from ...call.spec import CallSpec, Inputs
 from ...call.tokens import ceil_div
 from ..base import Grouping
 from ..eager.regroup import arrange, shared_grouping
-from .config import SKETCH_FEATURES, SKETCH_THREADS, SKETCH_TOKENS, SPLIT_THREADS, RegroupConfig
+from .config import (
+    MAX_SPLIT_THREADS,
+    MIN_SPLIT_THREADS,
+    SEGMENT,
+    SKETCH_BYTES,
+    SKETCH_THREADS,
+    SKETCH_TOKENS,
+    SPLIT_BYTES_PER_THREAD,
+    RegroupConfig,
+)
 from .jit import programs
 from .params import RegroupParams, Tokens, View, head_sample_bytes
-from .scratch import Scratch
+
+SPLIT_THREAD_TOKENS = 8
+"""Where a run is short enough for that."""
 
 
 class Sample(NamedTuple):
@@ -29,15 +40,16 @@ class Sample(NamedTuple):
 
 
 class Regrouping:
-    def __init__(self, spec: CallSpec, layout: BlockLayout, config: RegroupConfig) -> None:
+    def __init__(self, spec: CallSpec, layout: BlockLayout, config: RegroupConfig, sketches: bool = True) -> None:
+        """Without `sketches`, the caller makes them."""
         self._spec = spec
         self._layout = layout
         self._config = config
         self._module = programs.module(config, spec.device.index)
-        self._smem_bytes = config.kernels
-        kernels = ["fit_probes", "sketch_tokens", "sort_segments"]
-        if max(layout.queries.free_tokens, layout.keys.free_tokens) > config.segment:
-            kernels += ["bin_long_runs", "partition_long_runs"]
+        self._fit_shape = config.fit_threads, config.kernels["fit_probes"]
+        kernels = ["fit_probes", "sort_segments", *["sketch_tokens"] * sketches]
+        if max(layout.queries.free_tokens, layout.keys.free_tokens) > SEGMENT:
+            kernels.append("split_long_runs")
         self.programs: frozenset[Hashable] = frozenset((config, kernel) for kernel in kernels)
 
     def sample(self, inputs: Inputs, key_bias: Tensor | None, stream: int, will_sort: bool = True) -> Sample:
@@ -58,39 +70,38 @@ class Regrouping:
             row_chunks=q.shape[3] // 8,
             sorts_keys=will_sort,
         )
-        self._launch("fit_probes", params, stream, key_heads, self._config.fit_threads)
+        self._module.launch("fit_probes", params, stream, key_heads, *self._fit_shape)
         return Sample(params, heads, sides)
 
-    def sort(self, sample: Sample, stream: int) -> Grouping:
+    def sort(self, sample: Sample, stream: int, sketches: Tensor | None = None) -> Grouping:
         params = sample.params
         if self._layout.shares_order:
             params.sorts_queries = True
-            return shared_grouping(self._spec, self._sort(params, params.keys, params.key_heads, stream))
+            return shared_grouping(self._spec, self._sort(params, params.keys, params.key_heads, stream, sketches))
         key_order = self._sort(params, params.keys, params.key_heads, stream)
         params.sorts_keys = False
         params.sorts_queries = True
         return Grouping(self._sort(params, params.queries, params.heads, stream), key_order)
 
-    def _sort(self, params: RegroupParams, side: Tokens, heads: int, stream: int) -> Tensor:
+    def _sort(
+        self, params: RegroupParams, side: Tokens, heads: int, stream: int, sketches: Tensor | None = None
+    ) -> Tensor:
+        launch, all_heads = self._module.launch, params.batches * heads
         order = torch.empty(params.batches, heads, side.count, dtype=torch.int32, device=self._spec.device)
-        params.order = View.of(order)
-        all_heads = params.batches * heads
-        segments = all_heads * ceil_div(side.count, self._config.segment)
-        scratch = Scratch()
-        scratch.reserve(order.numel() * SKETCH_FEATURES * 2, "sketches")
-        scratch.reserve(order.numel() * 2 * 4, "orders")
-        scratch.reserve(order.numel(), "bins")
-        scratch.reserve(segments * SPLIT_THREADS * 4, "histograms")
-        _memory = scratch.allocate(params, order.device)
-
-        self._launch("sketch_tokens", params, stream, all_heads * ceil_div(side.count, SKETCH_TOKENS), SKETCH_THREADS)
+        binned = order.new_empty(order.numel(), 2)
+        params.order, params.binned = View.of(order), binned.data_ptr()
+        is_sketched = sketches is not None
+        sketches = order.new_empty(order.numel(), SKETCH_BYTES // 4) if sketches is None else sketches
+        params.sketches = sketches.data_ptr()
+        if not is_sketched:
+            launch("sketch_tokens", params, stream, all_heads * ceil_div(side.count, SKETCH_TOKENS), SKETCH_THREADS)
         params.level = 0
-        while self._config.segment << params.level < side.routed:
-            self._launch("bin_long_runs", params, stream, segments, SPLIT_THREADS)
-            self._launch("partition_long_runs", params, stream, segments, SPLIT_THREADS)
+        while SEGMENT << params.level < side.routed:
+            warps = ceil_div(side.routed >> params.level, 32 * SPLIT_THREAD_TOKENS)
+            threads = min(max(32 * warps, MIN_SPLIT_THREADS), MAX_SPLIT_THREADS)
+            launch(
+                "split_long_runs", params, stream, all_heads << params.level, threads, threads * SPLIT_BYTES_PER_THREAD
+            )
             params.level += 1
-        self._launch("sort_segments", params, stream, segments, SPLIT_THREADS)
+        launch("sort_segments", params, stream, all_heads * ceil_div(side.count, SEGMENT), 32)
         return order
-
-    def _launch(self, kernel: str, params: RegroupParams, stream: int, ctas: int, threads: int) -> None:
-        self._module.launch(kernel, params, stream, ctas, threads, self._smem_bytes[kernel])

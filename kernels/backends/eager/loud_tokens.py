@@ -1,6 +1,7 @@
 """The few tokens of a head whose key or value is so large that a shared scale would leave the others no precision.
 
-They are hidden from the quantised units, and join each row's softmax afterwards, unrounded.
+They are hidden from the quantised units, and join each row's softmax afterwards, unrounded. In a crowded head,
+which has too many of them, every token is taken so.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ...call.operands import key_bias
 from ...call.spec import Inputs
-from ...call.units import LOUD_KEY_RATIO
+from ...call.units import CROWDED_KEY_RATIO, CROWDED_VALUE_FACTOR, LOUD_KEY_RATIO, MAX_SCORE_NOISE
 from ...cards import PV
 from ..arithmetic import LOUD_VALUE_RATIO
 from .rounding import hadamard
@@ -24,17 +25,23 @@ class LoudTokens(NamedTuple):
     scaled_k: Tensor
     v: Tensor
     bias: Tensor
+    is_crowded: bool
 
     @classmethod
-    def find(cls, pv: PV, scale: float, head: Inputs, most: int) -> LoudTokens:
+    def find(cls, pv: PV, scale: float, head: Inputs, probes: Tensor, most: int) -> LoudTokens:
         """`head` has one batch and one key head."""
         bias_log2 = head_bias_log2(head)
         is_visible = (bias_log2 != -torch.inf)[:, None]
         k, v = (x[0, 0].float().where(is_visible, 0) for x in (head.k, head.v))
         centred_k, centred_v = ((x - x.sum(0) / is_visible.sum().clamp(min=1)) * is_visible for x in (k, v))
-        flags = _stands_out(centred_k @ hadamard(k.shape[1], k.device), LOUD_KEY_RATIO, most)
-        flags |= _stands_out(centred_v, LOUD_VALUE_RATIO[pv], most)
-        return cls(flags, k[flags] * scale, v[flags], bias_log2[flags] * math.log(2))
+        key_sizes = (centred_k @ hadamard(k.shape[1], k.device)).abs().amax(1)
+        flags = _stands_out(key_sizes, LOUD_KEY_RATIO, most)
+        flags |= _stands_out(centred_v.abs().amax(1), LOUD_VALUE_RATIO[pv], most)
+        left = is_visible[:, 0] & ~flags
+        query_norm = abs(scale) * probes.square().sum(-1).mean().sqrt()
+        is_crowded = bool(left.any()) and _is_crowded(pv, key_sizes[left], v[left], query_norm)
+        flags = is_visible[:, 0] if is_crowded else flags
+        return cls(flags, k[flags] * scale, v[flags], bias_log2[flags] * math.log(2), is_crowded)
 
     def add_to(self, q: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """From the output and the log-sum-exp over the other tokens, to those over all."""
@@ -50,6 +57,13 @@ def head_bias_log2(head: Inputs) -> Tensor:
     return head.k.new_zeros(head.k.shape[2], dtype=torch.float32) if bias is None else bias[0, 0]
 
 
-def _stands_out(rows: Tensor, ratio: float, most: int) -> Tensor:
-    sizes = rows.abs().amax(1)
+def _stands_out(sizes: Tensor, ratio: float, most: int) -> Tensor:
     return sizes > ratio * sizes.topk(most + 1).values[-1]
+
+
+def _is_crowded(pv: PV, key_sizes: Tensor, v: Tensor, query_norm: Tensor) -> bool:
+    value_sizes = (v - v.median(0).values).abs().amax(1)
+    score_noise = query_norm * key_sizes.max() / 127 / (12 * v.shape[1]) ** 0.5
+    by_keys = key_sizes.max() > CROWDED_KEY_RATIO * key_sizes.median() and score_noise > MAX_SCORE_NOISE
+    by_values = value_sizes.max() > CROWDED_VALUE_FACTOR * LOUD_VALUE_RATIO[pv] * value_sizes.median()
+    return bool((by_keys or by_values) and (key_sizes.max() + value_sizes.max()).isfinite())

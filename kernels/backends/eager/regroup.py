@@ -26,11 +26,15 @@ from .summaries import fit_summaries
 
 PROBES = 16
 SAMPLE_TOKENS = 256
+SAMPLE_OUTLIER_RATIO = 8.0
+"""The kernels leave a value out of the sample's mean if it is this many times the usual size."""
 FIT_STEPS = 3
 """Odd, so that the iteration ends on the probes of the queries."""
 MIN_PIVOT = 1e-5
 QUERY_WEIGHT = 0.7
 """Of a token's features as a query, against those as a key, which are cut into smaller units."""
+SKETCH_STEPS = 48.0
+"""The kernels round sketches to bytes, with this many steps to the root of their total variance."""
 SPLIT_SAMPLES = 256
 SQUARINGS = 3
 LEAF = UNIT
@@ -108,7 +112,9 @@ def sample_of(x: Tensor, side: Tokens, key_heads: int, count: int = SAMPLE_TOKEN
     numbers = torch.arange(count, device=x.device)
     visible = side.visible_counts(x.device)
     tokens = side.positions(x.device).take_along_dim(spread(numbers + 1, visible), 2)
-    rows = rows_at(x, tokens).float().where(visible[..., None] > 0, 0).unflatten(1, (key_heads, -1))
+    rows = rows_at(x, tokens).float().where(visible[..., None] > 0, 0)
+    # A query that is not finite must spoil only its own row.
+    rows = rows.nan_to_num(0, 0, 0).unflatten(1, (key_heads, -1))
     return rows[:, :, numbers % rows.shape[2], numbers]
 
 
@@ -159,7 +165,7 @@ def _orthonormal(columns: Tensor) -> Tensor:
 def _sketch(x: Tensor, probes: Tensor) -> Tensor:
     heads_at_once = max(1, TOKENS_AT_ONCE // (len(x) * x.shape[2]))
     parts = zip(x.split(heads_at_once, 1), probes.split(heads_at_once, 1), strict=True)
-    return torch.cat([own.float() @ own_probes for own, own_probes in parts], 1)
+    return torch.cat([own.float() @ own_probes for own, own_probes in parts], 1).nan_to_num(0, 0, 0)
 
 
 def _sorted(sketches: Tensor, side: Tokens) -> Tensor:

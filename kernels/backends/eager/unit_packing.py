@@ -20,7 +20,7 @@ class PackedUnits:
     def __init__(self, pv: PV, scale: float, head: Inputs, probes: Tensor, most_loud: int) -> None:
         """`head` is regrouped, and has one batch and one key head."""
         self._pv, self._scale = pv, scale
-        self.loud = LoudTokens.find(pv, scale, head, most_loud)
+        self.loud = LoudTokens.find(pv, scale, head, probes, most_loud)
         bias = head_bias_log2(head).masked_fill(self.loud.flags, -torch.inf)
         is_visible = (bias != -torch.inf)[:, None]
         k, v = (x[0, 0].float().where(is_visible, 0) for x in (head.k, head.v))

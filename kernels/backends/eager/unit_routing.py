@@ -10,7 +10,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...call.tokens import ceil_div
-from ...call.units import CENTROIDS, MAX_EXACT_PER_OPENED, QUERY_BLOCK, UNIT, UnitLayout
+from ...call.units import (
+    CENTROIDS,
+    MAX_EXACT_PER_OPENED,
+    MIN_QUERIES_FOR_ODD_ROWS,
+    ODD_ROWS,
+    QUERY_BLOCK,
+    UNIT,
+    UnitLayout,
+)
 
 BLOCK_UNITS = QUERY_BLOCK // UNIT
 
@@ -29,17 +37,26 @@ def centroids(units: UnitLayout, q: Tensor, visible: int) -> Tensor:
     return q[positions.minimum(last)].unflatten(1, (CENTROIDS, -1)).mean(2)
 
 
+def odd_rows(centroids: Tensor, q: Tensor, visible: int) -> Tensor:
+    """Their positions: of each place among a centroid's queries, the one that lies farthest from its own."""
+    distances = (q[:visible] - centroids.flatten(0, 1).repeat_interleave(ODD_ROWS, 0)[:visible]).norm(dim=1)
+    if visible < MIN_QUERIES_FOR_ODD_ROWS:
+        return distances.new_empty(0, dtype=torch.long)
+    farthest = pad(distances.nan_to_num(0), (0, -visible % ODD_ROWS)).view(-1, ODD_ROWS).argmax(0)
+    return farthest * ODD_ROWS + torch.arange(ODD_ROWS, device=q.device)
+
+
 def merits(units: UnitLayout, scores_log2: Tensor, factors_log2: Tensor, shares_order: bool) -> Tensor:
     """(routed blocks, routed nodes, UNIT): the log of the error that summarising would make. -inf for hidden keys.
 
     `scores_log2` are the centroids' against the fine summaries, with their bias.
     """
-    weights_log2 = (scores_log2 * math.log(2)).log_softmax(2).amax(1) / math.log(2)
+    weights_log2 = (scores_log2 * math.log(2)).log_softmax(2).nan_to_num(-1e30).amax(1) / math.log(2)
     merit = (weights_log2 + factors_log2).nan_to_num(-1e30, neginf=-1e30)
     if shares_order:
         unit = torch.arange(merit.shape[1], device=merit.device)
         merit[unit // BLOCK_UNITS == unit.new_tensor(range(len(merit)))[:, None]] = 1e30
-    merit = merit.masked_fill(scores_log2[:, 0] == -torch.inf, -torch.inf)[:, : units.routed_units]
+    merit = merit.masked_fill((scores_log2 == -torch.inf).any(1), -torch.inf)[:, : units.routed_units]
     return pad(merit, (0, -units.routed_units % UNIT), value=-torch.inf).unflatten(1, (-1, UNIT))
 
 

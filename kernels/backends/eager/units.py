@@ -75,7 +75,9 @@ class UnitExecutable(NamedTuple):
             mask = None if ordered.mask is None else ordered.mask[own]
             own_inputs = Inputs(ordered.q, ordered.k[own], ordered.v[own], mask)
             packed = PackedUnits(self.pv, spec.scale, own_inputs, probes[own], units.most_loud_tokens)
-            is_loud[item, key_head, grouping.key_order[item, key_head].long()] = packed.loud.flags
+            is_loud[item, key_head, grouping.key_order[item, key_head].long()] = packed.loud.flags & (
+                not packed.loud.is_crowded
+            )
             for at in itertools.product([item], range(key_head * sharing, (key_head + 1) * sharing)):
                 head = _Head(units, packed, ordered.q[at], int(visible[at]), layout.shares_order)
                 given = None if inputs.head_shares is None else inputs.head_shares[at]
@@ -116,7 +118,7 @@ class ExactRows(NamedTuple):
         out = (weights @ v).view(*tokens.shape, -1)
 
         distances = (torch.arange(k.shape[2], device=q.device) - tokens[..., None]).abs()
-        others = weights.view(distances.shape).where(distances > 0, 0)
+        others = weights.view(distances.shape).nan_to_num(0).where(distances > 0, 0)
         near = others.where(distances <= regroup.NEAR_TOKENS, 0)
         return cls(tokens, out, near.sum((2, 3)) > regroup.LOCAL_SHARE * others.sum((2, 3)))
 
@@ -131,6 +133,9 @@ class _Head:
         centroids = unit_routing.centroids(units, q, visible)
         scores_log2 = packed.fine_scores_log2(centroids.flatten(0, 1)).unflatten(0, centroids.shape[:2])
         self._merits = unit_routing.merits(units, scores_log2, packed.factors_log2, shares_order)
+        self._odd_positions = unit_routing.odd_rows(centroids, q, visible)
+        odd = q[self._odd_positions]
+        self._odd_rows = packed.loud.add_to(odd, *self._attend_every_key(odd))[0] if len(odd) else odd
         self._group_starts = torch.arange(0, units.routed_queries, GROUP_ROWS, device=q.device)
         self._sample_positions = (self._group_starts + SAMPLE_ROW).clamp(max=len(q) - 1)
         self._sample_rows = self._attend_every_key(q[self._sample_positions])[0]
@@ -140,7 +145,8 @@ class _Head:
     ) -> tuple[Tensor, ...]:
         """The output, the log-sum-exp, the head's part of `Output.heads`, and its routes. `given` is its own share."""
         units, blocks = self._units, ceil_div(self._visible, QUERY_BLOCK)
-        is_dense = bool(max_error and given is not None and given > max(method.MAX_SPARSE_SHARE, share))
+        is_crowded = self._packed.loud.is_crowded
+        is_dense = is_crowded or bool(max_error and given is not None and given > max(method.MAX_SPARSE_SHARE, share))
         most_units = units.most_block_units(units.share, max_error)
         if given is not None:
             least, most = method.least_share(units.routed_keys), most_units / max(units.routed_units, 1)
@@ -151,7 +157,7 @@ class _Head:
             routes = unit_routing.route(units, self._merits, share, blocks, most_units)
             out, lse, sample_error = self._attend_routes(routes)
             out, lse = self._packed.loud.add_to(self._q, out, lse)
-            error = max(_relative_error(self._as_stored(out[exact_positions]), exact_rows), sample_error)
+            error = max(self._errors(out, exact_positions, exact_rows, is_sparse=True)[1], sample_error)
             difficulty = error * share**method.ERROR_EXPONENT
             if not (max_error and error > method.ACCEPTED_ERROR * max_error):
                 break
@@ -161,15 +167,27 @@ class _Head:
         if is_dense:
             share, routes = 1, unit_routing.route(units, self._merits, 1, blocks, units.routed_units)
             out, lse = self._packed.loud.add_to(self._q, *self._attend_every_key(self._q))
-        measured = _measured_error(self._as_stored(out[exact_positions]), exact_rows)
+        measured = self._errors(out, exact_positions, exact_rows, not is_dense)[0]
         if not max_error:
             difficulty = measured * share**method.ERROR_EXPONENT
-        return out, lse, out.new_tensor([measured, share, difficulty]), *routes
+        return out, lse, out.new_tensor([measured, share, 0 if is_crowded else difficulty]), *routes
 
-    def _as_stored(self, out: Tensor) -> Tensor:
-        """The kernels measure the output that they have stored, so its rounding counts."""
+    def _errors(self, out: Tensor, positions: Tensor, exact: Tensor, is_sparse: bool) -> tuple[float, float]:
+        """With the worst of the exact rows limited, and without. They stand for all the rows that are not odd."""
+        # The kernels measure the output that they have stored, so its rounding counts.
         limit = torch.finfo(self._dtype).max
-        return out.clamp(-limit, limit).to(self._dtype)
+        out = out.clamp(-limit, limit).to(self._dtype)
+        odd_positions, odd_rows = (x if is_sparse else x[:0] for x in (self._odd_positions, self._odd_rows))
+        is_usual = ~torch.isin(positions, odd_positions)
+        odd_errors, odd_norms = _squares(out[odd_positions], odd_rows)
+        errors, norms = _squares(out[positions[is_usual]], exact[is_usual])
+        if len(errors) < 2:
+            return math.nan, math.nan
+        weight = (self._visible + len(out) - self._units.routed_queries - len(odd_errors)) / len(errors)
+        limited = errors.clamp(max=method.WORST_ROW_LIMIT**2 * errors.topk(2).values[1])
+        totals = torch.stack([limited.sum(), errors.sum()]) * weight + odd_errors.sum()
+        relative = (totals / (norms.sum() * weight + odd_norms.sum())).sqrt().where(totals != 0, 0)
+        return float(relative[0]), float(relative[1])
 
     def _attend_every_key(self, q: Tensor) -> tuple[Tensor, Tensor]:
         return _joined([self._packed.attend(block, self._every_unit) for block in q.split(QUERY_BLOCK)])
@@ -186,6 +204,9 @@ class _Head:
         got, is_visible = out[self._sample_positions], self._sample_positions < self._visible
         # A hidden query never corrects a visible one.
         corrects = is_visible | (self._group_starts >= self._visible)
+        # A query that is not finite must spoil only its own row.
+        is_usable = got.isfinite().all(1) & (self._group_starts < self._units.sampled_groups * GROUP_ROWS)
+        is_visible, corrects = is_visible & is_usable, corrects & is_usable
         corrections = (got - self._sample_rows).where(corrects[:, None], 0) * method.CORRECTION_SHARE
         out[:routed] -= corrections.repeat_interleave(GROUP_ROWS, 0)[:routed]
         return out, lse, _relative_error(got[is_visible], self._sample_rows[is_visible])
@@ -195,10 +216,10 @@ def _joined(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     return torch.cat([out for out, _ in parts]), torch.cat([lse for _, lse in parts])
 
 
-def _measured_error(out: Tensor, exact: Tensor) -> float:
-    row_errors = (out - exact).norm(dim=1)
-    error = row_errors.clamp(max=method.WORST_ROW_LIMIT * row_errors.topk(2).values[1]).norm()
-    return float(error / exact.norm()) if error else 0.0
+def _squares(out: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each row's error, and of its norm. A row that is rightly not finite does not count."""
+    errors, norms = (out - exact).square().sum(1), exact.square().sum(1)
+    return errors[~norms.isnan()], norms[~norms.isnan()]
 
 
 def _relative_error(out: Tensor, exact: Tensor) -> float:

@@ -28,7 +28,7 @@ MERIT_OF_ONE = 118.0
 
 def _shared_defines() -> Defines:
     return {
-        **constants_of(units, "QUERY_BLOCK", "GROUP_ROWS", "SAMPLE_ROW", "MAX_LOUD_TOKENS"),
+        **constants_of(units, "QUERY_BLOCK", "GROUP_ROWS", "SAMPLE_ROW", "MAX_LOUD_TOKENS", "ODD_ROWS"),
         "PROBES": regroup.PROBES,
         "MERIT_BINS": MERIT_BINS,
     }
@@ -52,7 +52,8 @@ class SparsePrepareConfig:
     def kernels(self) -> dict[str, int]:
         before = ("merge_splits", "choose_scales", "pack_nodes", "rank_units", "select_units")
         after = ("add_loud_tokens", "measure_error")
-        return {"attend_exact_rows": self.exact_smem_bytes, **dict.fromkeys(before + after, 0)}
+        exact = ("attend_exact_rows", "attend_crowded_heads")
+        return dict.fromkeys(exact, self.exact_smem_bytes) | dict.fromkeys(before + after, 0)
 
     @property
     def defines(self) -> Defines:
@@ -62,11 +63,13 @@ class SparsePrepareConfig:
             **self.tiles.tile_defines,
             **_shared_defines(),
             **constants_of(units, *routing, *bound, "ROUNDS", "LOUD_KEY_RATIO"),
-            **constants_of(units, "DENSE_DECAY", "MAX_BLOCK_BUDGETS"),
+            **constants_of(units, "DENSE_DECAY", "MAX_BLOCK_BUDGETS", "MIN_QUERIES_FOR_ODD_ROWS"),
+            **constants_of(units, "CROWDED_KEY_RATIO", "MAX_SCORE_NOISE"),
             **constants_of(units, "EXACT_ROWS", "MAX_EXACT_ROWS", "WORST_ROW_LIMIT"),
-            **constants_of(regroup, "SAMPLE_TOKENS", "NEAR_TOKENS"),
+            **constants_of(regroup, "SAMPLE_TOKENS", "NEAR_TOKENS", "LOCAL_SHARE"),
             "V_MAX": arithmetic.V_MAX[self.tiles.pv],
             "LOUD_VALUE_RATIO": arithmetic.LOUD_VALUE_RATIO[self.tiles.pv],
+            "CROWDED_VALUE_RATIO": units.CROWDED_VALUE_FACTOR * arithmetic.LOUD_VALUE_RATIO[self.tiles.pv],
             "EXACT_STEP_KEYS": EXACT_STEP_KEYS,
             "EXACT_STAGES": EXACT_STAGES,
             "EXACT_CTAS_PER_SM": EXACT_CTAS_PER_SM,

@@ -38,8 +38,8 @@ from .sizes import SparseScratch, params_without_tensors
 
 MIN_TRIAL_STRIDE = 3
 """With fewer blocks than that leaves out, a trial would cost about what it saves."""
-HEAD_STATE = ("error", "share", "difficulty", "skips_sparse", "skips_dense")
-SKIPS_DENSE = HEAD_STATE.index("skips_dense")
+HEAD_STATE = ("error", "share", "difficulty", "skips_sparse", "skips_dense", "is_crowded")
+SKIPS_DENSE, IS_CROWDED = map(HEAD_STATE.index, ("skips_dense", "is_crowded"))
 
 
 class Pass(enum.IntEnum):
@@ -61,7 +61,7 @@ class SparseLauncher:
         self.head_dim = tiles.head_dim
         self._heads = spec.q.shape[0] * spec.q.shape[1]
         self._key_heads = spec.k.shape[0] * spec.k.shape[1]
-        self._template = params_without_tensors(spec, layout, tiles.tile_bytes(has_mask=True), exact_rows)
+        self._template = params_without_tensors(spec, layout, tiles, exact_rows)
         self._scratch = SparseScratch(self._template, self.units, tiles.head_dim)
         self.scratch_bytes = self._scratch.peak_bytes
         self.work_tiles = self._heads * layout.queries.count
@@ -69,7 +69,7 @@ class SparseLauncher:
         prepare = SparsePrepareConfig(tiles)
         self._exact_smem_bytes = prepare.exact_smem_bytes
         self._module = programs.module(prepare, spec.device.index)
-        self._regrouping = Regrouping(spec, layout, RegroupConfig.matching(tiles))
+        self._regrouping = Regrouping(spec, layout, RegroupConfig.matching(tiles), not self._shares_order)
         attention = SparseAttentionConfig.choose(tiles, QUERY_BLOCK, spec.is_masked)
         self._attention = programs.module(attention, spec.device.index)
         self._attention_shape = attention.threads, attention.smem_bytes
@@ -103,13 +103,13 @@ class SparseLauncher:
         statistics = scratch.statistics.allocate(params, device)
         channel_stats = scratch.channel_stats.allocate(base, device)
         loud_tokens = scratch.loud_tokens.allocate(params, device)
+        will_sketch = self._shares_order and given_order is None
+        sketches = scratch.sketches.allocate(params, device) if will_sketch else None
         self._measure_inputs(params, stream)
 
         if given_order is None:
-            if self._shares_order:
-                sample.params.rows = params.exact_rows
-                sample.params.num_rows = params.num_exact_rows
-            grouping = self._regrouping.sort(sample, stream)
+            grouping = self._regrouping.sort(sample, stream, sketches)
+            sketches = params.sketches = None
         else:
             grouping = shared_grouping(self._spec, given_order)
         base.query_order = View.of(grouping.query_order)
@@ -117,10 +117,12 @@ class SparseLauncher:
 
         tiles = scratch.tiles.allocate(base, device)
         self._module.launch("pack_nodes", params, stream, self._key_heads * self.units.nodes, PACK_THREADS)
-        self._attend_sample_rows(params, stream)
         routes = scratch.routes.allocate(params, device)
         ctas = self._heads * ceil_div(self.units.routed_blocks, RANK_BLOCKS)
         self._module.launch("rank_units", params, stream, ctas, RANK_THREADS)
+        self._attend_sample_rows(params, stream)
+        ctas = ceil_div(self.units.queries, EXACT_ROWS)
+        self._module.launch("attend_crowded_heads", params, stream, ctas, 2 * EXACT_ROWS, self._exact_smem_bytes)
         held = statistics, channel_stats, tiles, sample.sides, bias
         order = grouping.key_order if can_reuse else None
         return PackedUnits(self, params, grouping, routes, loud_tokens, states, order, held)
@@ -158,9 +160,9 @@ class SparseLauncher:
     def _attend_sample_rows(self, params: SparseParams, stream: int) -> None:
         _parts = self._scratch.sample_parts.allocate(params, self._spec.device)
         params.phase = Pass.SAMPLE
-        blocks = self._heads * ceil_div(self.units.groups, QUERY_BLOCK)
+        blocks = self._heads * ceil_div(self.units.sample_rows, QUERY_BLOCK)
         self._launch_attention(params, blocks * params.sample_splits, stream)
-        rows = self._heads * self.units.groups
+        rows = self._heads * self.units.sample_rows
         self._merge(MergeParams(params.partial_rows, params.sample_rows, rows, params.sample_splits), stream)
 
     def _merge(self, params: MergeParams, stream: int) -> None:
@@ -208,7 +210,7 @@ class PackedUnits(NamedTuple):
         shape = (*self.states.shape[:2], units.routed_blocks, self.params.list_words)
         lists = self.routes.view(torch.int32)[: torch.Size(shape).numel()].view(shape)
         # A head that went to the dense kernel straight from its trial has lists for only a few blocks.
-        is_sparse = self.states[..., SKIPS_DENSE, None, None] != 0
+        is_sparse = (self.states[..., SKIPS_DENSE] > self.states[..., IS_CROWDED])[..., None, None]
         exact, opened = decode_lists(lists.where(is_sparse, 0), units)
         is_loud = decode_loud_tokens(self.loud_tokens, self.orders.key_order.shape, self.launcher.head_dim)
         return Grouping(*self.orders[:2], exact | ~is_sparse, opened, is_loud)

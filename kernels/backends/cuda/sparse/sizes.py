@@ -5,8 +5,9 @@ from __future__ import annotations
 from ....call.blocks import TILE, BlockLayout
 from ....call.spec import CallSpec
 from ....call.tokens import ceil_div
-from ....call.units import EXACT_ROWS, QUERY_BLOCK, ROUNDS, TRIAL_BLOCKS, UNIT, UnitLayout
+from ....call.units import EXACT_ROWS, ODD_ROWS, QUERY_BLOCK, ROUNDS, TRIAL_BLOCKS, UNIT, UnitLayout
 from ....cards import card_of
+from ..config import SKETCH_BYTES, PrepareConfig
 from ..params import (
     Params,
     SparseParams,
@@ -27,13 +28,16 @@ SAMPLE_SPLIT_OVERHEAD = 4
 """In tiles: loading the rows, storing them and merging them."""
 
 
-def params_without_tensors(spec: CallSpec, layout: BlockLayout, tile_bytes: int, exact_rows: int) -> SparseParams:
+def params_without_tensors(spec: CallSpec, layout: BlockLayout, tiles: PrepareConfig, exact_rows: int) -> SparseParams:
     units = layout.units
     assert units
     packed_units = units.nodes * (UNIT + 1) + ceil_div(units.nodes, UNIT)
-    spare_tiles = ceil_div(packed_units, TILE_UNITS) - layout.key_tiles
+    tile_bytes = tiles.tile_bytes(has_mask=True)
+    # A crowded head's rows and their log-sum-exps wait where its units were.
+    waiting_bytes = spec.q.shape[1] // spec.k.shape[1] * units.queries * (2 * tiles.head_dim + 4)
+    spare_tiles = max(ceil_div(packed_units, TILE_UNITS), ceil_div(waiting_bytes, tile_bytes)) - layout.key_tiles
     split_keys = _exact_split_keys(spec, exact_rows)
-    split_tiles = _sample_split_tiles(spec, layout.key_tiles, ceil_div(units.groups, QUERY_BLOCK))
+    split_tiles = _sample_split_tiles(spec, layout.key_tiles, ceil_div(units.sample_rows, QUERY_BLOCK))
     block_units = units.most_block_units(units.share, spec.max_error)
     # Rounding to whole tiles may add a tile of keys, and a tile of padding.
     longest_list = block_units + 3 * TILE_UNITS + units.key_units - units.routed_units
@@ -43,6 +47,7 @@ def params_without_tensors(spec: CallSpec, layout: BlockLayout, tile_bytes: int,
         nodes=units.nodes,
         routed_nodes=units.routed_nodes,
         routed_blocks=units.routed_blocks,
+        sampled_groups=units.sampled_groups,
         num_exact_rows=exact_rows,
         exact_splits=ceil_div(units.keys, split_keys),
         exact_split_keys=split_keys,
@@ -90,7 +95,8 @@ class SparseScratch:
 
         self.statistics = Scratch()
         self.statistics.reserve(heads * params.num_exact_rows * row_bytes, "exact_rows")
-        self.statistics.reserve(heads * units.groups * row_bytes, "sample_rows")
+        self.statistics.reserve(heads * units.sample_rows * row_bytes, "sample_rows")
+        self.statistics.reserve(heads * ODD_ROWS * 8, "odd_rows")
         self.statistics.reserve(heads * units.groups * 8, "sample_errors")
         self.statistics.reserve(key_heads * params.exact_splits * value_range_bytes(head_dim), "ranges")
         self.statistics.reserve(key_heads * units.nodes * UNIT * 4, "unit_factors")
@@ -103,17 +109,19 @@ class SparseScratch:
         self.exact_parts = Scratch()
         self.exact_parts.reserve(heads * params.num_exact_rows * params.exact_splits * row_bytes, "partial_rows")
         self.exact_parts.reserve(key_heads * units.keys * 4, "loudness")
+        self.sketches = Scratch()
+        self.sketches.reserve(key_heads * units.keys * SKETCH_BYTES, "sketches")
         self.tiles = Scratch()
         self.tiles.reserve(base.key_heads * base.tile_slots * base.tile_bytes, "tiles")
-        self.sample_parts = Scratch()
-        self.sample_parts.reserve(heads * units.groups * params.sample_splits * row_bytes, "partial_rows")
         self.routes = Scratch()
         self.routes.reserve(blocks * params.list_words * 4, "lists")
         self.routes.reserve(blocks * units.routed_nodes * UNIT, "unit_merits")
         self.routes.reserve(blocks * units.routed_nodes, "node_merits")
+        self.sample_parts = Scratch()
+        self.sample_parts.reserve(heads * units.sample_rows * params.sample_splits * row_bytes, "partial_rows")
         self._lse_bytes = heads * units.queries * 4
 
     @property
     def peak_bytes(self) -> int:
-        held = self.statistics.size + self.loud_tokens.size + self.tiles.size
-        return held + max(self.sample_parts.size, self.routes.size + self._lse_bytes)
+        held = self.statistics.size + self.loud_tokens.size + self.tiles.size + self.routes.size
+        return held + max(self.sample_parts.size, self._lse_bytes)

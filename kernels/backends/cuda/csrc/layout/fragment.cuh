@@ -48,6 +48,17 @@ DEV void mma_m16n8k16(float* c_upper, float* c_lower, const u32* a_upper, const 
 #endif
 }
 
+// The same in INT8, with the operands in the PTX manual's order.
+DEV void mma_m16n8k32(u32* c, const u32* a, const u32* b) {
+#if TURING
+  MMA_SYNC_INT8("s32.s8.s8.s32");
+#else
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#endif
+}
+
 // Adds the dot products of the lane's two rows of A with rows 2t and 2t + 1 of B, of the eight that the warp holds.
 DEV void add_dot_products(float* c_upper, float* c_lower, const RowFragment (&a)[2], const RowFragment& b) {
   UNROLL

@@ -3,61 +3,93 @@
 #pragma once
 #include "layout/fragment.cuh"
 
-// x = (rows - mean) x signs x Hadamard, not normalised. The sign of channel c is (-1)^(c0 c1 + c3 c4 + c2 c5)
-// in c's bits; without it, an offset common to all channels would land in a single one.
-DEV void hadamard_rotate(float (&x)[2][LANE_CHANNELS], const RowFragment (&rows)[2],
-                         const RowFragment* mean = nullptr) {
-  constexpr u32 NEGATE_BOTH = 0x80008000;
+constexpr u32 NEGATE_BOTH = 0x80008000;
+
+// The rotation is signs x Hadamard, not normalised. The sign of channel c is (-1)^(c0 c1 + c3 c4 + c2 c5) in c's bits;
+// without it, an offset common to all channels would land in a single one.
+// The tensor cores mix bits 0, 1, 3 and 4 of the channel, a step for each four channels of a lane. This is a lane's
+// part of eight columns of that step's matrix.
+DEV uint2 hadamard_operand(int step, int column_half) {
   constexpr u32 NEGATE_HIGH = 0x80000000;
   const int g = threadIdx.x % 32 / 4;
   const int t = threadIdx.x % 4;
   const u32 entries = ONES_X2 ^ ((__popc(2 * t & g) + (t == 3)) % 2 ? NEGATE_BOTH : 0) ^ (g % 2 ? NEGATE_HIGH : 0);
+  const u32 first = entries ^ (step % 4 == 3 ? NEGATE_BOTH : 0);
+  return {first, first ^ NEGATE_HIGH ^ (column_half ? NEGATE_BOTH : 0)};
+}
 
-  // The tensor cores mix bits 0, 1, 3 and 4 of the channel.
+// Within a lane, they mix the other bits.
+template <int END>
+DEV void butterflies(float (&x)[LANE_CHANNELS]) {
   UNROLL
-  for (int i = 0; i < LANE_CHANNELS; i += 2) {
-    const int chunk = i / 8;
-    const int half = i / 4 % 2;
-    const int column_half = i / 2 % 2;
-    const u32 b0 = entries ^ (half && chunk % 2 ? NEGATE_BOTH : 0);
-    const u32 b1 = b0 ^ NEGATE_HIGH ^ (column_half ? NEGATE_BOTH : 0);
-    x[1][i + 1] = 0;
-    x[1][i] = 0;
-    x[0][i + 1] = 0;
-    x[0][i] = 0;
-    mma_m16n8k16(x[0] + i, x[1] + i, rows[0].chunk[chunk].pair + 2 * half, rows[1].chunk[chunk].pair + 2 * half, b0,
-                 b1);
-    if (mean) {
-      const u32* pairs = mean->chunk[chunk].pair + 2 * half;
-      mma_m16n8k16(x[0] + i, x[1] + i, pairs, pairs, b0 ^ NEGATE_BOTH, b1 ^ NEGATE_BOTH);
-    }
-  }
-
-  // Butterflies within a lane mix the rest.
-  UNROLL
-  for (int r = 0; r < 2; r++) {
+  for (int bit = 4; bit < END; bit *= 2) {
     UNROLL
-    for (int bit = 4; bit < LANE_CHANNELS; bit *= 2) {
-      UNROLL
-      for (int i = 0; i < LANE_CHANNELS; i++) {
-        if (!(i & bit)) {
-          const float a = x[r][i];
-          const float b = x[r][i | bit];
-          x[r][i] = a + b;
-          x[r][i | bit] = a - b;
-        }
-      }
+    for (int i = 0; i < LANE_CHANNELS; i++) {
+      if (i & bit) continue;
+      const float a = x[i];
+      const float b = x[i | bit];
+      x[i] = a + b;
+      x[i | bit] = a - b;
     }
   }
 }
 
-// The INT8 scale that fits this lane's values: never zero, and NaN unless they are all finite.
-DEV float int8_scale(const float (&x)[LANE_CHANNELS]) {
-  float amax = 1e-30f;
+// x = (rows - mean), rotated.
+DEV void hadamard_rotate(float (&x)[2][LANE_CHANNELS], const RowFragment (&rows)[2],
+                         const RowFragment* mean = nullptr) {
   UNROLL
-  for (int i = 0; i < LANE_CHANNELS; i++)
+  for (int i = 0; i < LANE_CHANNELS; i += 2) {
+    const int chunk = i / 8;
+    const int half = i / 4 % 2;
+    const uint2 b = hadamard_operand(i / 4, i / 2 % 2);
+    x[1][i + 1] = 0;
+    x[1][i] = 0;
+    x[0][i + 1] = 0;
+    x[0][i] = 0;
+    mma_m16n8k16(x[0] + i, x[1] + i, rows[0].chunk[chunk].pair + 2 * half, rows[1].chunk[chunk].pair + 2 * half, b.x,
+                 b.y);
+    if (mean) {
+      const u32* pairs = mean->chunk[chunk].pair + 2 * half;
+      mma_m16n8k16(x[0] + i, x[1] + i, pairs, pairs, b.x ^ NEGATE_BOTH, b.y ^ NEGATE_BOTH);
+    }
+  }
+  UNROLL
+  for (int r = 0; r < 2; r++)
+    butterflies<LANE_CHANNELS>(x[r]);
+}
+
+// The largest magnitude that a warp's eight rows would have there: of rows 2t and 2t + 1, over this lane's channels.
+// As B operands the rows need no moves, and the last butterfly is a sum of magnitudes.
+DEV float2 largest_rotated(const RowFragment& row, const RowFragment& mean) {
+  float x[LANE_CHANNELS] = {};
+  UNROLL
+  for (int step = 0; step < HEAD_DIM / 16; step++) {
+    UNROLL
+    for (int is_mean = 0; is_mean < 2; is_mean++) {
+      const u32 signs = is_mean * NEGATE_BOTH;
+      const uint2 halves[2] = {hadamard_operand(step, 0), hadamard_operand(step, 1)};
+      const u32 a[2][2] = {{halves[0].x ^ signs, halves[0].y ^ signs}, {halves[1].x ^ signs, halves[1].y ^ signs}};
+      const u32* b = (is_mean ? mean : row).chunk[step / 2].pair + step % 2 * 2;
+      mma_m16n8k16(x + 4 * step, x + 4 * step + 2, a[0], a[1], b[0], b[1]);
+    }
+  }
+  butterflies<LANE_CHANNELS / 2>(x);
+  float largest[2] = {};
+  UNROLL
+  for (int i = 0; i < LANE_CHANNELS / 2; i++)
+    largest[i % 2] = max_or_nan(largest[i % 2], fabsf(x[i]) + fabsf(x[i + LANE_CHANNELS / 2]));
+  return {largest[0], largest[1]};
+}
+
+// The INT8 scale that fits a magnitude: never zero, and NaN unless that is finite.
+DEV float int8_scale(float amax) { return fmaf(amax, 0.f, fmaxf(amax, 1e-30f) * (1.f / 127)); }
+
+DEV float int8_scale(const float (&x)[LANE_CHANNELS]) {
+  float amax = fabsf(x[0]);
+  UNROLL
+  for (int i = 1; i < LANE_CHANNELS; i++)
     amax = max_or_nan(amax, fabsf(x[i]));
-  return fmaf(amax, 0.f, amax * (1.f / 127));
+  return int8_scale(amax);
 }
 
 // Rotates a lane's two rows of Q and rounds them to INT8 A operands. Q is negated: the best key then has the lowest

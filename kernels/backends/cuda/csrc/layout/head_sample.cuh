@@ -23,11 +23,24 @@ struct Tokens {
   DEV int at(int batch, int head, int position) const { return token_at(order, batch, head, position); }
 };
 
-// A token's features are its scores against these probes, less those of the mean, times the scale.
+// A token's features are its scores against these probes, plus the offsets, times the scale.
 struct Projection {
-  Chunk probes[PROBES][ROW_CHUNKS];
+  uint4 probes[HEAD_DIM / 16][32];  // each lane's A operand for each MMA
   Chunk mean[ROW_CHUNKS];
+  float2 offsets[PROBES / 2];  // of probes g and g + 8: the mean's negated scores
   float scale;
+
+  // For a warp's eight rows: scores[r][i] is that of probe g + 8r and row 2t + i.
+  template <typename Load>
+  DEV static void add_scores(float (&scores)[2][2], const RowFragment& row, Load load_probes) {
+    UNROLL
+    for (int step = 0; step < HEAD_DIM / 16; step++) {
+      const uint4 a = load_probes(step);
+      const u32 rows[2][2] = {{a.x, a.z}, {a.y, a.w}};
+      const u32* b = row.chunk[step / 2].pair + step % 2 * 2;
+      mma_m16n8k16(scores[0], scores[1], rows[0], rows[1], b[0], b[1]);
+    }
+  }
 };
 
 // What a sample of one key head's tokens gave.
@@ -35,6 +48,7 @@ struct HeadSample {
   Projection of_queries, of_keys;
   Chunk v_mean[ROW_CHUNKS];
   Chunk queries[PROBES][ROW_CHUNKS];  // those that the summaries are fitted to
+  int keeps_order;                    // set by choose_scales
 };
 
 // One query's attention to all keys, or to a range of them.

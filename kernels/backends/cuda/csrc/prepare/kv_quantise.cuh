@@ -56,7 +56,7 @@ DEV void quantise_k(const Params& params, const KeyTile& tile, const View& k, co
 // The sum of the four values that pack_pv_operand rounded.
 DEV float sum_pv_operand(const u32 (&words)[V_BYTES]) {
   if constexpr (PV == PV_INT8) {
-    return sum_int8x4(words[0]);
+    return dot_int8x4(words[0], 0x01010101);
   } else if constexpr (PV_IS_FP16) {
     const float2 a = unpack_f16x2(words[0]);
     const float2 b = unpack_f16x2(words[V_BYTES - 1]);

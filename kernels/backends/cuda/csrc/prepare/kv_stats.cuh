@@ -78,11 +78,10 @@ DEV u32 find_outliers(const Chunk (&v)[ROWS]) {
 // Of each channel, over the rows that have a bit in `rows`.
 template <int ROWS>
 DEV void find_range(Chunk& highest, Chunk& lowest, const Chunk (&v)[ROWS], u32 rows) {
-  constexpr u32 INFINITIES = BF16 ? 0x7F807F80 : 0x7C007C00;
   UNROLL
   for (int i = 0; i < 4; i++) {
-    highest.pair[i] = INFINITIES | 0x80008000;
-    lowest.pair[i] = INFINITIES;
+    highest.pair[i] = INFINITIES_X2 | 0x80008000;
+    lowest.pair[i] = INFINITIES_X2;
     UNROLL
     for (int r = 0; r < ROWS; r++) {
       if (rows >> r & 1) {

@@ -6,8 +6,9 @@
 constexpr float MAGIC = 0x1.8p23f;
 constexpr u32 MAGIC_BITS = 0x4B400000;
 
-// Two ones of the inputs' type.
+// Pairs of the inputs' type.
 constexpr u32 ONES_X2 = BF16 ? 0x3F803F80 : 0x3C003C00;
+constexpr u32 INFINITIES_X2 = BF16 ? 0x7F807F80 : 0x7C007C00;
 
 DEV float2 unpack_f16x2(u32 pair) {
   float2 wide;
@@ -47,12 +48,10 @@ DEV u32 min_x2(u32 a, u32 b) {
   return y;
 }
 
-// |a - b|. Ampere has no subtraction of bf16.
-DEV u32 distance_x2(u32 a, u32 b) {
-  constexpr u32 SIGNS = 0x80008000;
+DEV u32 fma_x2(u32 a, u32 b, u32 c) {
   u32 y;
-  asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;" : "=r"(y) : "r"(b), "r"(ONES_X2 | SIGNS), "r"(a));
-  return y & ~SIGNS;
+  asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(c));
+  return y;
 }
 
 DEV u32 pack_f16x2(const float* x) {
@@ -61,6 +60,9 @@ DEV u32 pack_f16x2(const float* x) {
   return pair;
 }
 #endif
+
+// Ampere has no subtraction of bf16.
+DEV u32 difference_x2(u32 a, u32 b) { return fma_x2(b, ONES_X2 | 0x80008000, a); }
 
 DEV u32 pack_low_bytes(u32 a, u32 b, u32 c, u32 d) {
   return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
@@ -76,9 +78,8 @@ DEV u32 pack_int8x4(const float* x, float factor = 1) {
 }
 
 // NVRTC 12.1 has no __dp4a.
-DEV int sum_int8x4(u32 bytes) {
-  int sum;
-  asm("dp4a.s32.s32 %0, %1, 0x01010101, 0;" : "=r"(sum) : "r"(bytes));
+DEV int dot_int8x4(u32 a, u32 b, int sum = 0) {
+  asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));
   return sum;
 }
 

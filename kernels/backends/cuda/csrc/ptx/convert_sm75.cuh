@@ -53,8 +53,9 @@ DEV u32 min_x2(u32 a, u32 b) {
   return choose_x2(a, b, unpack_x2(a), unpack_x2(b), [](float x, float y) { return x < y; });
 }
 
-DEV u32 distance_x2(u32 a, u32 b) {
+DEV u32 fma_x2(u32 a, u32 b, u32 c) {
   const float2 x = unpack_x2(a);
   const float2 y = unpack_x2(b);
-  return round_x2(fabsf(x.x - y.x), fabsf(x.y - y.y));
+  const float2 z = unpack_x2(c);
+  return round_x2(fmaf(x.x, y.x, z.x), fmaf(x.y, y.y, z.y));
 }

@@ -40,6 +40,39 @@ DEV void load_sample(const RegroupParams& params, const View& x, const Tokens& t
   __syncthreads();
 }
 
+// Zeroes the held rows that are not finite, or more than `ratio` times the usual size.
+DEV void drop_outliers(float ratio) {
+  __shared__ float sizes_log2[HELD_TOKENS];
+  _Pragma("unroll 1")
+  for (int n = threadIdx.x; n < HELD_TOKENS; n += FIT_THREADS) {
+    Chunk largest = {};
+    _Pragma("unroll 4")
+    for (int i = 0; i < ROW_CHUNKS; i++) {
+      const Chunk chunk = dynamic_smem<SampleRow>()[n][i];
+      for (const u32 pair : chunk.pair)
+        largest.pair[0] = max_x2(largest.pair[0], pair & 0x7FFF7FFF);
+    }
+    sizes_log2[n] = log2_fast(max_or_nan(element(largest, 0), element(largest, 1)));
+  }
+  __syncthreads();
+  float sum = 0;
+  int count = 0;
+  for (int n = threadIdx.x % 32; n < HELD_TOKENS; n += 32) {
+    const bool counts = fabsf(sizes_log2[n]) < HUGE_FLOAT;
+    sum += counts ? sizes_log2[n] : 0;
+    count += counts;
+  }
+  const float limit_log2 = __fdividef(warp_reduce<1, 32>(sum, Sum()), redux_sum(count)) + log2_fast(ratio);
+  _Pragma("unroll 1")
+  for (int i = 0; i < HELD_TOKENS / 32; i++) {
+    const int n = 32 * i + threadIdx.x % 32;
+    if (sizes_log2[n] <= limit_log2) continue;
+    dynamic_smem<SampleRow>()[n][threadIdx.x / 32 * 2] = {};
+    dynamic_smem<SampleRow>()[n][threadIdx.x / 32 * 2 + 1] = {};
+  }
+  __syncthreads();
+}
+
 // Leaves the sample's mean in `mean`, and rounded in `rounded_mean`.
 // The sample's last part is held to begin with. `load_part` brings the others, and its first is held at the end.
 template <typename LoadPart>
@@ -146,9 +179,25 @@ DEV void orthonormalise(Basis& y, const Basis& z, const float (&gram)[PROBES][PR
 }
 
 DEV void store_probes(Projection& projection, const Basis& y) {
-  _Pragma("unroll 1")
-  for (int i = threadIdx.x; i < PROBES * HEAD_DIM; i += FIT_THREADS)
-    ((u16*)projection.probes)[i] = pack_x2(y[i % HEAD_DIM][i / HEAD_DIM], 0);
+  const int step = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  u32 words[4];
+  UNROLL
+  for (int i = 0; i < 4; i++) {
+    const int channel = step / 2 * 32 + lane % 4 * 8 + step % 2 * 4 + i / 2 * 2;
+    const int probe = lane / 4 + i % 2 * 8;
+    words[i] = pack_x2(y[channel][probe], y[channel + 1][probe]);
+  }
+  projection.probes[step][lane] = {words[0], words[1], words[2], words[3]};
+  __syncthreads();
+  if (step) return;
+  RowFragment mean;
+  UNROLL
+  for (int i = 0; i < LANE_CHUNKS; i++)
+    mean.chunk[i] = projection.mean[4 * i + lane % 4];
+  float scores[2][2] = {};
+  projection.add_scores(scores, mean, [&](int n) { return projection.probes[n][lane]; });
+  if (lane % 4 == 0) projection.offsets[lane / 4] = {-scores[0][0], -scores[1][0]};
 }
 
 enum { VALUES, QUERIES, KEYS };
@@ -164,6 +213,7 @@ void fit_probes(const __grid_constant__ RegroupParams params) {
   const bool sorts = params.sorts_queries || params.sorts_keys;
   const SampleRow* rows = dynamic_smem<SampleRow>();
   HeadSample& sample = params.samples[blockIdx.x];
+  sample.keeps_order = false;
 
   // Step 1: the means of V, Q and K, and the covariances of the last two. This code runs once on a few multiprocessors,
   // so it waits for its instructions: loops that swap registers are faster than copies of their bodies.
@@ -180,6 +230,8 @@ void fit_probes(const __grid_constant__ RegroupParams params) {
     const int heads = is_queries ? group_size : 1;
     const auto load_part = [&](int first) {
       load_sample(params, x, is_queries ? params.queries : params.keys, batch, key_head * heads, heads, first);
+      // A query that is not finite must spoil only its own row, and loud values must not move the mean.
+      if (operand != KEYS) drop_outliers(is_queries ? HUGE_FLOAT : SAMPLE_OUTLIER_RATIO);
     };
     load_part(SAMPLE_TOKENS - HELD_TOKENS);
     Chunk* rounded_mean = is_queries ? sample.of_queries.mean : operand == KEYS ? sample.of_keys.mean : sample.v_mean;
@@ -203,9 +255,9 @@ void fit_probes(const __grid_constant__ RegroupParams params) {
     if (step >= FIT_STEPS - 1) {
       Projection& projection = step % 2 ? sample.of_queries : sample.of_keys;
       store_probes(projection, y);
-      if (threadIdx.x == 0) projection.scale = (step % 2 ? QUERY_WEIGHT : 1) * rsqrtf(fmaxf(variance, 1e-30f));
+      const float steps = (step % 2 ? QUERY_WEIGHT : 1) * SKETCH_STEPS;
+      if (threadIdx.x == 0) projection.scale = steps * rsqrtf(fmaxf(variance, 1e-30f));
       if (step == FIT_STEPS) return;
-      __syncthreads();
     }
     orthonormalise(y, z, gram);
     UNROLL

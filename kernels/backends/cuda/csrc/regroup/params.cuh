@@ -1,25 +1,17 @@
 // The argument of the regrouping kernels. params.py mirrors this file.
 #pragma once
-#include "layout/head_sample.cuh"
-
-static_assert(SKETCH_FEATURES == 2 * PROBES, "a sketch has PROBES features of a query and as many of a key");
-constexpr int SKETCH_CHUNKS = SKETCH_FEATURES / 8;
-constexpr int BINS = SPLIT_THREADS;
+#include "layout/sketch.cuh"
 
 struct RegroupParams {
   View q, k, v;
   Tokens queries, keys;
-  View order;                // the result: an int per position
-  HeadSample* samples;       // [batch][key heads]
-  const AttentionRow* rows;  // [batch][heads][num_rows]: exact rows, if queries and keys share the order
-  Chunk* sketches;           // [batch][sorted heads][tokens][SKETCH_CHUNKS]
-  int* orders;               // [2][batch][sorted heads][tokens]: each level reads one and writes the other
-  u8* bins;                  // [batch][sorted heads][positions]
-  int* histograms;           // [batch][sorted heads][segments][BINS]
+  View order;           // the result: an int per position. Each level of splits changes it in place
+  HeadSample* samples;  // [batch][key heads]
+  Sketch* sketches;     // [batch][sorted heads][tokens]
+  uint2* binned;        // [batch][sorted heads][positions]: the token there, and its bin
   int batches;
   int heads, key_heads;
   int row_chunks;
-  int num_rows;
   int sorts_queries, sorts_keys;  // both, for one order that they share; neither, if only the means are wanted
   int level;                      // of the tree of splits
 
@@ -30,29 +22,33 @@ struct RegroupParams {
 // What a CTA works on. Heads vary fastest, as they do in most models' memory.
 struct HeadPart {
   int batch;
-  int head;
+  int head, key_head;
   int index;
-  i64 first_token;  // the head's, in the [batch][sorted heads][tokens] arrays
+  const HeadSample* sample;
+  Sketch* sketches;
+  uint2* binned;
+  int* order;
 
   DEV HeadPart(const RegroupParams& params) {
     head = blockIdx.x % params.sorted_heads();
+    key_head = head / (params.sorted_heads() / params.key_heads);
     batch = blockIdx.x / params.sorted_heads() % params.batches;
     index = blockIdx.x / params.sorted_heads() / params.batches;
-    first_token = ((i64)batch * params.sorted_heads() + head) * params.sorted().count;
+    sample = params.samples + batch * params.key_heads + key_head;
+    const i64 first_token = ((i64)batch * params.sorted_heads() + head) * params.sorted().count;
+    sketches = params.sketches + first_token;
+    binned = params.binned + first_token;
+    order = (int*)params.order.row(batch, head, 0);
   }
 
-  DEV int* order_of_level(const RegroupParams& params, int level) const {
-    return params.orders + (i64)(level % 2) * params.batches * params.sorted_heads() * params.sorted().count +
-           first_token;
+  // The tokens that are sorted. The others stay where they are.
+  DEV int num_sorted(const RegroupParams& params) const {
+    const int visible = params.sorted().num_visible(batch, head);
+    return __shfl_sync(FULL_MASK, sample->keeps_order ? 0 : visible, 0);
   }
 
-  // The token at a visible position, before this level's split.
+  // The token at one of their positions, before this level's split.
   DEV int token(const RegroupParams& params, int position) const {
-    if (params.level == 0) return params.sorted().at(batch, head, position);
-    return __ldg(order_of_level(params, params.level) + position);
-  }
-
-  DEV Chunk* sketch(const RegroupParams& params, int token) const {
-    return params.sketches + (first_token + token) * SKETCH_CHUNKS;
+    return params.level ? order[position] : params.sorted().at(batch, head, position);
   }
 };

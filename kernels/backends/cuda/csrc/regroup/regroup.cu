@@ -2,7 +2,7 @@
 // Sums are of integers or in a fixed order, so results repeat bit for bit. In order of launch:
 //   fit_probes
 //   sketch_tokens
-//   bin_long_runs and partition_long_runs, once for each level of the tree above SEGMENT tokens
+//   split_long_runs, once for each level of the tree above SEGMENT tokens
 //   sort_segments
 #include "regroup/fit_probes.cuh"
 #include "regroup/sketch.cuh"

@@ -1,115 +1,117 @@
-// The tree's lower levels, from SEGMENT tokens down to LEAF, in shared memory. A CTA takes a segment, and a warp
-// each run. It writes the finished order.
+// The tree's lower levels, from SEGMENT tokens down to LEAF, in shared memory. A warp takes a segment.
 #pragma once
 #include "regroup/principal_component.cuh"
 
-static_assert((SEGMENT & (SEGMENT - 1)) == 0 && SEGMENT <= 1 << 16, "SEGMENT must be a power of two that fits 16 bits");
-static_assert(LEAF == 16, "LEAF must be 16: the shortest run is a warp's");
-static_assert(SEGMENT * SKETCH_CHUNKS * sizeof(Chunk) == SORT_SMEM_BYTES, "config.py must agree");
+static_assert(SEGMENT == 256, "SEGMENT must be 256: a sketch's number is a byte");
+static_assert(LEAF == 16, "LEAF must be 16: the shortest run is one MMA's");
+constexpr int LANE_KEYS = SEGMENT / 32;
 
-// For the shortest runs, counting each key's rank is quicker than searching for the median.
-template <int SIZE>
-DEV void sort_by_rank(u16* run, const u32* keys, int count) {
+// Compares each of a lane's keys with the one whose number differs by these bits.
+template <int BITS>
+DEV void order_within_lane(int (&keys)[LANE_KEYS]) {
   UNROLL
-  for (int n = threadIdx.x % 32; n < SIZE; n += 32) {
-    const u32 key = keys[n];
-    int rank = 0;
-    UNROLL
-    for (int i = 0; i < SIZE / 4; i++) {
-      const uint4 four = ((const uint4*)keys)[i];
-      rank += (four.x < key) + (four.y < key) + (four.z < key) + (four.w < key);
-    }
-    if (n < count) run[rank] = key % SEGMENT;
+  for (int i = 0; i < LANE_KEYS; i++) {
+    if (i > (i ^ BITS)) continue;
+    const int lower = min(keys[i], keys[i ^ BITS]);
+    keys[i ^ BITS] = max(keys[i], keys[i ^ BITS]);
+    keys[i] = lower;
   }
 }
 
-// Moves the lowest `size / 2` keys' sketches to the front, and keeps the order within each half.
-DEV void partition_at_median(u16* run, const u32* keys, int size, int count) {
-  const int lane = threadIdx.x % 32;
-  const u32 median = radix_select(count - size / 2, 1u << 31, [&](u32 least) {
-    int below = 0;
-    for (int first = 0; first < size; first += 128) {
-      const uint4 four = ((const uint4*)(keys + first))[lane];
-      below += (four.x < least) + (four.y < least) + (four.z < least) + (four.w < least);
-    }
-    return count - redux_sum(below);
-  });
-
-  int left = 0;
-  _Pragma("unroll 2")
-  for (int first = 0; first < count; first += 32) {
-    const int n = first + lane;
-    const u32 key = keys[n];
-    const u32 left_lanes = __ballot_sync(FULL_MASK, key < median);
-    const int left_before = left + lanes_before(left_lanes);
-    if (n < count) run[key < median ? left_before : size / 2 + n - left_before] = key % SEGMENT;
-    left += __popc(left_lanes);
-  }
+// The same, with the keys of the lane whose number differs by `lane_bits`.
+template <int BITS>
+DEV void order_across_lanes(int (&keys)[LANE_KEYS], int lane_bits) {
+  const bool is_first = threadIdx.x < (threadIdx.x ^ lane_bits);
+  int others[LANE_KEYS];
+  UNROLL
+  for (int i = 0; i < LANE_KEYS; i++)
+    others[i] = __shfl_xor_sync(FULL_MASK, keys[i ^ BITS], lane_bits);
+  UNROLL
+  for (int i = 0; i < LANE_KEYS; i++)
+    keys[i] = is_first ? min(keys[i], others[i]) : max(keys[i], others[i]);
 }
 
-// A run has `size` places, of which more than half hold its `count` sketches.
-DEV void split_short_run(const SharedSketches& sketches, u16* run, u32* keys, int size, int count) {
-  __shared__ Direction found[SPLIT_THREADS / 32];
-  const int samples = min(size, SPLIT_SAMPLES);
-  const int stride = (count << 16) >> (__ffs(samples) - 1);
-  principal_component(found[threadIdx.x / 32], sketches, samples, [&](int n) { return run[n * stride >> 16]; });
-  const Direction direction = found[threadIdx.x / 32];
-
-  // The sketch's number in a key's low bits breaks ties, so the median is exact. Empty places rank last.
+// A bitonic sort of the keys of each `run_lanes` lanes.
+DEV void sort_runs(int (&keys)[LANE_KEYS], int run_lanes) {
+  order_within_lane<1>(keys);
+  order_within_lane<3>(keys);
+  order_within_lane<1>(keys);
+  order_within_lane<7>(keys);
+  order_within_lane<2>(keys);
+  order_within_lane<1>(keys);
   _Pragma("unroll 1")
-  for (int first = 0; first < size; first += 32) {
-    const int n = first + threadIdx.x % 32;
-    const int sketch = run[min(n, count - 1)];
-    const float along = direction.project([&](int i) { return sketches.chunk(sketch, i); });
-    keys[n] = n < count ? to_radix_key(along) / SEGMENT * SEGMENT + sketch : ~0u;
-  }
-  __syncwarp();
-  if (size == 32) {
-    sort_by_rank<32>(run, keys, count);
-  } else if (size == 64) {
-    sort_by_rank<64>(run, keys, count);
-  } else {
-    partition_at_median(run, keys, size, count);
+  for (int lanes = 2; lanes <= run_lanes; lanes *= 2) {
+    order_across_lanes<7>(keys, lanes - 1);
+    _Pragma("unroll 1")
+    for (int bit = lanes / 4; bit; bit /= 2)
+      order_across_lanes<0>(keys, bit);
+    order_within_lane<4>(keys);
+    order_within_lane<2>(keys);
+    order_within_lane<1>(keys);
   }
 }
 
-KERNEL(SPLIT_THREADS, 3)
+KERNEL(32, TURING ? 1 : 20)
 void sort_segments(const __grid_constant__ RegroupParams params) {
-  __shared__ u16 order[SEGMENT];
-  __shared__ __align__(16) u32 keys[SEGMENT];
-  const SharedSketches sketches = {dynamic_smem<Chunk>()};
+  __shared__ SharedSketches<SEGMENT> sketches;
+  __shared__ u8 order[SEGMENT];
+  __shared__ uint4 directions[SEGMENT / LEAF / 2][2];
   const HeadPart at(params);
-  const Tokens& tokens = params.sorted();
+  const int lane = threadIdx.x;
   const int first = at.index * SEGMENT;
-  const int count = __shfl_sync(FULL_MASK, min(tokens.num_visible(at.batch, at.head) - first, SEGMENT), 0);
+  const int count = min(at.num_sorted(params) - first, SEGMENT);
 
-  _Pragma("unroll 4")
-  for (int n = threadIdx.x; n < count; n += SPLIT_THREADS) {
+  int tokens[2 * LANE_KEYS];
+  UNROLL
+  for (int i = 0; i < 2 * LANE_KEYS; i++)
+    tokens[i] = 16 * i + lane / 2 < count ? at.token(params, first + 16 * i + lane / 2) : 0;
+  UNROLL
+  for (int i = 0; i < 2 * LANE_KEYS; i++) {
+    const int n = 16 * i + lane / 2;
     order[n] = n;
-    keys[n] = at.token(params, first + n);
-  }
-  __syncthreads();
-  _Pragma("unroll 4")
-  for (int n = threadIdx.x / SKETCH_CHUNKS; n < count; n += SPLIT_THREADS / SKETCH_CHUNKS) {
-    const int chunk = threadIdx.x % SKETCH_CHUNKS;
-    cp_async_16(smem_address(&sketches.chunk(n, chunk)), (const char*)(at.sketch(params, keys[n]) + chunk));
+    sketches.load_async(n, lane % 2, at.sketches[tokens[i]]);
   }
   cp_async_commit();
   cp_async_wait<0>();
-  __syncthreads();
+  __syncwarp();
 
   _Pragma("unroll 1")
-  for (int size = SEGMENT; size > LEAF; size /= 2) {
+  for (int size = SEGMENT; size > LEAF && count > 0; size /= 2) {
+    // A short run's sample repeats some of its sketches.
     _Pragma("unroll 1")
-    for (int start = warp_index() * size; start + size / 2 < count; start += SPLIT_THREADS / 32 * size)
-      split_short_run(sketches, order + start, keys + start, size, min(size, count - start));
-    __syncthreads();
+    for (int run = 0; run * size < count; run++) {
+      const int stride = (min(size, count - run * size) << 16) >> (__ffs(size) - 1);
+      const auto sketch_of = [&](int n) { return order[run * size + (n * stride >> 16)]; };
+      store_principal_component(directions[run], covariance(sketches, size, sketch_of));
+    }
+    __syncwarp();
+
+    // The sketch's number in a key's low byte breaks ties. Empty places rank last.
+    const int run = LANE_KEYS * lane >> (__ffs(size) - 1);
+    const uint4 direction[2] = {directions[run][0], directions[run][1]};
+    int keys[LANE_KEYS];
+    UNROLL
+    for (int i = 0; i < LANE_KEYS; i++) {
+      const int sketch = order[LANE_KEYS * lane + i];
+      keys[i] = (sketch < count ? sketches.project(sketch, direction) : 1 << 20) * SEGMENT + sketch;
+    }
+    sort_runs(keys, size / LANE_KEYS);
+    UNROLL
+    for (int i = 0; i < LANE_KEYS; i++)
+      order[LANE_KEYS * lane + i] = keys[i];
+    __syncwarp();
   }
 
-  // Hidden and pinned tokens stay where they are.
-  _Pragma("unroll 4")
-  for (int n = threadIdx.x; n < min(SEGMENT, tokens.count - first); n += SPLIT_THREADS) {
-    const int token = n < count ? at.token(params, first + order[n]) : tokens.at(at.batch, at.head, first + n);
-    *(int*)params.order.row(at.batch, at.head, first + n) = token;
+  const Tokens& side = params.sorted();
+  UNROLL
+  for (int i = 0; i < LANE_KEYS; i++) {
+    const int n = 32 * i + lane;
+    const int position = min(first + n, side.count - 1);
+    tokens[i] = n < count ? at.token(params, first + order[n]) : side.at(at.batch, at.head, position);
+  }
+  __syncwarp();
+  UNROLL
+  for (int i = 0; i < LANE_KEYS; i++) {
+    if (first + 32 * i + lane < side.count) at.order[first + 32 * i + lane] = tokens[i];
   }
 }

@@ -25,10 +25,18 @@ struct StoredRow {
   float* lse;
   int row_chunks;
 
-  DEV StoredRow(const Params& base, int batch, int head, int token)
-      : pairs((u32*)base.out.row(batch, head, token) + threadIdx.x % 4),
-        lse((float*)base.lse.row(batch, head, token)),
-        row_chunks(base.row_chunks) {}
+  DEV static StoredRow of_output(const Params& base, int batch, int head, int token) {
+    u32* row = (u32*)base.out.row(batch, head, token);
+    return {row + threadIdx.x % 4, (float*)base.lse.row(batch, head, token), base.row_chunks};
+  }
+
+  // Of a crowded head.
+  DEV static StoredRow waiting(const SparseParams& params, int batch, int head, int token) {
+    const Params& base = params.base;
+    const i64 index = (i64)(head % (base.heads / base.key_heads)) * params.queries.count + token;
+    u32* row = (u32*)PackedUnits(params, batch, base.key_head(head)).tiles + index * (HEAD_DIM / 2 + 1);
+    return {row + threadIdx.x % 4, (float*)row + HEAD_DIM / 2, ROW_CHUNKS};
+  }
 
   DEV void load(ExactRow& row) const {
     UNROLL
@@ -61,7 +69,8 @@ void add_loud_tokens(const __grid_constant__ SparseParams params) {
   const int head = head_index % base.heads;
   const LoudTokens& loud = params.loud_tokens[params.key_head_index(batch, base.key_head(head))];
   const int count = loud.list.count;
-  if (count == 0 || params.states[head_index].skips(params.phase)) return;
+  const bool is_crowded = params.states[head_index].is_crowded;
+  if (!(count || is_crowded) || !params.states[head_index].ends_in(params.phase)) return;
   load_loud_tokens(stages, loud);
 
   const int start = blockIdx.x / params.num_heads() * LOUD_QUERIES;
@@ -75,7 +84,8 @@ void add_loud_tokens(const __grid_constant__ SparseParams params) {
     for (int r = 0; r < 2; r++) {
       rows[r].token = min(upper + 8 * r, end - 1);
       q[r] = load_row_fragment(base.q.row(batch, head, rows[r].token), base.row_chunks);
-      StoredRow(base, batch, head, rows[r].token).load(rows[r]);
+      const StoredRow waiting = StoredRow::waiting(params, batch, head, rows[r].token);
+      (is_crowded ? waiting : StoredRow::of_output(base, batch, head, rows[r].token)).load(rows[r]);
     }
     _Pragma("unroll 1")
     for (int stage = 0; stage * EXACT_STEP_KEYS < count; stage++)
@@ -84,7 +94,7 @@ void add_loud_tokens(const __grid_constant__ SparseParams params) {
     UNROLL
     for (int r = 0; r < 2; r++) {
       const float row_sum = warp_reduce<1, 4>(rows[r].row_sum, Sum());
-      if (upper + 8 * r < end) StoredRow(base, batch, head, rows[r].token).store(rows[r], row_sum);
+      if (upper + 8 * r < end) StoredRow::of_output(base, batch, head, rows[r].token).store(rows[r], row_sum);
     }
   }
 }

@@ -37,7 +37,6 @@ DEV ChannelRange range_of_quiet_values(const SparseParams& params, const LoudSea
   __shared__ Chunk highest[SCALE_WARPS][ROW_CHUNKS], lowest[SCALE_WARPS][ROW_CHUNKS];
   __shared__ float sums[SCALE_WARPS][HEAD_DIM];
   __shared__ float counts[SCALE_WARPS];
-  constexpr u32 INFINITIES = BF16 ? 0x7F807F80 : 0x7C007C00;
   const Params& base = params.base;
   const int batch = blockIdx.x / base.key_heads;
   const int head = blockIdx.x % base.key_heads;
@@ -47,8 +46,8 @@ DEV ChannelRange range_of_quiet_values(const SparseParams& params, const LoudSea
   float count = 0;
   UNROLL
   for (int i = 0; i < 4; i++) {
-    high.pair[i] = INFINITIES | 0x80008000;
-    low.pair[i] = INFINITIES;
+    high.pair[i] = INFINITIES_X2 | 0x80008000;
+    low.pair[i] = INFINITIES_X2;
   }
 
   _Pragma("unroll 4")
@@ -100,6 +99,32 @@ DEV ChannelRange range_of_quiet_values(const SparseParams& params, const LoudSea
   return range;
 }
 
+// The root mean square of the sampled queries' lengths.
+DEV float query_norm(const HeadSample& sample) {
+  float sum = 0;
+  UNROLL
+  for (int i = 0; i < PROBES * ROW_CHUNKS / 32; i++) {
+    const Chunk chunk = load_chunk((const char*)sample.queries, 32 * i + threadIdx.x % 32, PROBES * ROW_CHUNKS);
+    UNROLL
+    for (int j = 0; j < 8; j++)
+      sum = fmaf(element(chunk, j), element(chunk, j), sum);
+  }
+  return sqrtf(warp_reduce<1, 32>(sum, Sum()) / PROBES);
+}
+
+// Whether the head attends so much to each token's neighbours that no order would beat the given one.
+DEV bool is_local(const SparseParams& params, i64 head_index) {
+  const AttentionRow* rows = params.exact_rows + head_index * params.num_exact_rows;
+  float near = 0;
+  float others = 0;
+  for (int i = threadIdx.x % 32; i < params.num_exact_rows; i += 32) {
+    // fmaxf drops the rows that are NaN.
+    near += fmaxf(rows[i].near_share, 0);
+    others += fmaxf(1 - rows[i].own_share, 0);
+  }
+  return warp_reduce<1, 32>(near, Sum()) > LOCAL_SHARE * warp_reduce<1, 32>(others, Sum());
+}
+
 DEV HeadState first_state(const SparseParams& params, int head_index) {
   if (!params.head_shares.data) return {0, params.share, 0, 0, 1};
   const int heads = params.base.heads;
@@ -113,16 +138,24 @@ DEV HeadState first_state(const SparseParams& params, int head_index) {
 
 KERNEL(SCALE_THREADS)
 void choose_scales(const __grid_constant__ SparseParams params) {
+  __shared__ float scaled_query_norm;
+  const int group_size = params.base.heads / params.base.key_heads;
+  const i64 first_head = (i64)blockIdx.x * group_size;
+  HeadSample& sample = params.samples[blockIdx.x];
   const int channel = threadIdx.x;
   ChannelRange range;
   if (channel < HEAD_DIM) range = range_of_all_values(params, channel);
+  if (warp_index() == SCALE_WARPS - 1) sample.keeps_order = params.shared_order && is_local(params, first_head);
+  if (warp_index() == SCALE_WARPS - 2) scaled_query_norm = query_norm(sample) * fabsf(params.base.scale);
   const LoudSearch search(params, params.loud_tokens[blockIdx.x]);
+  const bool is_crowded = search.is_crowded(scaled_query_norm);
+  if (is_crowded) params.loud_tokens[blockIdx.x].list.count = 0;
   if (search.has_loud_values) range = range_of_quiet_values(params, search);
 
   if (channel < HEAD_DIM) {
     const float amax = max_or_nan(max_or_nan(range.highest - range.mean, range.negated_lowest + range.mean), 1e-30f);
     ChannelStats& stats = params.base.channel_stats[blockIdx.x];
-    stats.k_mean[channel] = ((const u16*)params.samples[blockIdx.x].of_keys.mean)[channel];
+    stats.k_mean[channel] = ((const u16*)sample.of_keys.mean)[channel];
     stats.v_mean[channel] = range.mean;
     stats.v_offset[channel] = range.mean;
     // Both scales are NaN unless the values are finite.
@@ -130,11 +163,11 @@ void choose_scales(const __grid_constant__ SparseParams params) {
     if (channel == 0) stats.k_scale = max_or_nan(search.loudest_left.k_scale(), 1e-32f);
   }
 
-  const int group_size = params.base.heads / params.base.key_heads;
-  const i64 first_head = (i64)blockIdx.x * group_size;
+  for (int i = threadIdx.x; i < group_size * ODD_ROWS; i += SCALE_THREADS)
+    params.odd_rows[first_head * ODD_ROWS + i] = 0;
   for (int i = threadIdx.x; i < group_size * 2 * MERIT_BINS; i += SCALE_THREADS)
     params.merit_histograms[first_head * 2 * MERIT_BINS + i] = 0;
   for (int i = threadIdx.x; i < group_size; i += SCALE_THREADS)
-    params.states[first_head + i] = first_state(params, first_head + i);
+    params.states[first_head + i] = is_crowded ? HeadState{0, 1, 0, 1, 1, 1} : first_state(params, first_head + i);
   if (blockIdx.x == 0 && threadIdx.x < ROUNDS + 2) params.work_counters[threadIdx.x] = 0;
 }

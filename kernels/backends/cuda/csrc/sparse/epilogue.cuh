@@ -19,14 +19,14 @@ DEV void store_scaled_row(float* row, const Softmax& softmax, int r, float row_s
 
 DEV void store_sample_rows(const SparseParams& params, const SparseTile& tile, const Softmax& softmax) {
   const float own_row_sum = softmax.whole_row_sum();
-  const float own_lse_log2 = softmax.row_ref_log2 + log2_fast(own_row_sum);
+  const float own_lse_log2 = softmax.row_ref_log2 + (log2_fast(own_row_sum) - P_MAX_LOG2);
   UNROLL
   for (int r = 0; r < 2; r++) {
     const float row_sum = Softmax::broadcast_row(own_row_sum, r);
     const float lse_log2 = Softmax::broadcast_row(own_lse_log2, r);
-    const int group = tile.m_block * BLOCK_M + lane_row() + 8 * r;
-    if (group >= params.num_groups()) continue;
-    const i64 index = tile.head_index(params) * params.num_groups() + group;
+    const int n = tile.m_block * BLOCK_M + lane_row() + 8 * r;
+    if (n >= params.num_sample_rows()) continue;
+    const i64 index = tile.head_index(params) * params.num_sample_rows() + n;
     AttentionRow& row = params.partial_rows[index * params.sample_splits + tile.split];
     store_scaled_row(row.out, softmax, r, row_sum);
     if (threadIdx.x % 4 == 0) *(float4*)&row.lse_log2 = {lse_log2, 0, 0, 0};
@@ -41,14 +41,12 @@ struct Correction {
   DEV static int warpgroup() { return opaque(threadIdx.x) / 128; }
   DEV static bool has_sample_row() { return opaque(threadIdx.x) % 128 / 32 == SAMPLE_ROW / 16; }
   DEV static int quarter() { return opaque(threadIdx.x) % (HEAD_DIM / 4); }
-  DEV static i64 group_index(const SparseParams& params, const SparseTile& tile) {
-    return tile.head_index(params) * params.num_groups() + tile.m_block * BLOCK_GROUPS + warpgroup();
-  }
+  DEV static int group(const SparseTile& tile) { return tile.m_block * BLOCK_GROUPS + warpgroup(); }
 
   DEV Correction(const SparseParams& params, const SparseTile& tile) {
     visible = params.queries.num_visible(tile.batch, tile.head);
-    if (!tile.is_routed(params) || !has_sample_row()) return;
-    wanted = __ldg((const float4*)params.sample_rows[group_index(params, tile)].out + quarter());
+    if (!tile.is_routed(params) || !has_sample_row() || group(tile) >= params.sampled_groups) return;
+    wanted = __ldg((const float4*)params.sample_row(tile.head_index(params), group(tile)).out + quarter());
   }
 
   DEV void apply(const SparseParams& params, const SparseTile& tile, Softmax& softmax, GroupErrors& errors) const {
@@ -62,9 +60,11 @@ struct Correction {
       __syncwarp();
       const float4 got = error[quarter()];
       const float4 difference = {got.x - wanted.x, got.y - wanted.y, got.z - wanted.z, got.w - wanted.w};
+      // A query that is not finite must spoil only its own row.
+      const bool is_usable = group(tile) < params.sampled_groups && fabsf(difference.x) < HUGE_FLOAT;
       __syncwarp();
-      if (threadIdx.x % 32 < HEAD_DIM / 4) error[quarter()] = difference;
-      if (params.max_error) record(params, tile, difference, is_visible);
+      if (threadIdx.x % 32 < HEAD_DIM / 4) error[quarter()] = is_usable ? difference : float4{};
+      if (params.max_error) record(params, tile, difference, is_visible && is_usable);
     }
     named_barrier_sync<128>(2 + warpgroup());
 
@@ -82,7 +82,7 @@ struct Correction {
     }
   }
 
-  DEV void record(const SparseParams& params, const SparseTile& tile, float4 difference, bool is_visible) const {
+  DEV void record(const SparseParams& params, const SparseTile& tile, float4 difference, bool counts) const {
     const ChannelStats& stats = params.base.channel_stats_of(tile.batch, params.base.key_head(tile.head));
     const float errors[4] = {difference.x, difference.y, difference.z, difference.w};
     const float outputs[4] = {wanted.x, wanted.y, wanted.z, wanted.w};
@@ -95,7 +95,8 @@ struct Correction {
       squares.y = fmaf(out, out, squares.y);
     }
     squares = {warp_reduce<1, HEAD_DIM / 4>(squares.x, Sum()), warp_reduce<1, HEAD_DIM / 4>(squares.y, Sum())};
-    if (threadIdx.x % 32 == 0) params.sample_errors[group_index(params, tile)] = is_visible ? squares : float2{0, 0};
+    const i64 index = tile.head_index(params) * params.num_groups() + group(tile);
+    if (threadIdx.x % 32 == 0) params.sample_errors[index] = counts ? squares : float2{0, 0};
   }
 };
 

@@ -18,7 +18,7 @@ DEV LaneRows lane_rows(const SparseParams& params, const SparseTile& tile) {
 KERNEL(THREADS, 1)
 void sparse_fwd(const __grid_constant__ SparseParams params) {
   const SparseTile tile = SparseTile::at(params, blockIdx.x);
-  if (params.max_error && tile.is_skipped(params)) return;
+  if (tile.is_skipped(params)) return;
 
   // Prologue: load the first tile, and quantise Q meanwhile.
   UnitLoader loader = {{params, {params, tile.batch, params.base.key_head(tile.head)}, {params, tile}}};

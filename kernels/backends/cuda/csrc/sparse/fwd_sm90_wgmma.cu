@@ -133,15 +133,13 @@ DEV void produce_block(const SparseParams& params, const SparseTile& tile, Pipel
 DEV void producer(const SparseParams& params) {
   const bool is_leader = threadIdx.x == THREADS - 1;
   // With max_error, most launches find every head done.
-  bool has_work = !params.max_error;
-  for (int head = threadIdx.x % 32; head < params.num_heads() && !has_work; head += 32)
-    has_work = !params.states[head].skips_sparse;
-  const int count = __any_sync(FULL_MASK, has_work) ? SparseTile::count(params) : 0;
+  const bool has_work = params.any_head([](const HeadState& state) { return !state.skips_sparse; });
+  const int count = has_work ? SparseTile::count(params) : 0;
 
   Pipeline pipeline;
   for (int index = blockIdx.x, turn = 0; index < count; turn ^= 1) {
     const SparseTile tile = SparseTile::at(params, index);
-    if (!params.max_error || !tile.is_skipped(params)) produce_block(params, tile, pipeline);
+    if (!tile.is_skipped(params)) produce_block(params, tile, pipeline);
     int& next_index = dynamic_smem<Exchange>(Pipeline::BYTES)->next_index[turn];
     if (is_leader) next_index = gridDim.x + atomicAdd(params.work_counters + params.launch, 1);
     named_barrier_sync<32 * PRODUCER_WARPS>();

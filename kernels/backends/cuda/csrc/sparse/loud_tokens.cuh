@@ -63,6 +63,19 @@ struct LoudSearch {
 
   DEV bool is_loud(Loudness x) const { return x.key() > key_level || x.value() > value_level; }
 
+  // Whether the tokens that are left still drown most of the others. Each thread asks one.
+  DEV bool is_crowded(float query_norm) const {
+    const Loudness own = {__ldg(loudness + sample_index(threadIdx.x, tokens))};
+    // A hidden token reads as the means.
+    const bool is_visible = own.key() > 1e-31f || own.value() > 0;
+    const int visible = __syncthreads_count(is_visible);
+    const auto are_most = [&](bool is_quiet) { return 2 * __syncthreads_count(is_visible && is_quiet) > visible; };
+    const float score_noise = query_norm * loudest_left.key() * rsqrtf(12.f * HEAD_DIM);
+    const bool by_keys = are_most(own.key() * CROWDED_KEY_RATIO < loudest_left.key()) && score_noise > MAX_SCORE_NOISE;
+    const bool by_values = are_most(own.value() * CROWDED_VALUE_RATIO < loudest_left.value());
+    return (by_keys || by_values) && loudest_left.key() + loudest_left.value() < HUGE_FLOAT;
+  }
+
   DEV void list(const Params& base, LoudTokens& found) {
     __shared__ int unsorted[LOUD_CAPACITY];
     __shared__ int count;

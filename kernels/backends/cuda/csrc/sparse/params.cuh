@@ -5,8 +5,8 @@
 // packed as keys are, so a head's tiles hold, in units: its keys, up to a whole node; the fine summaries, a unit for
 // each node; and the coarse summaries. All have the same scales, so any eight of these units make a tile.
 #pragma once
-#include "layout/head_sample.cuh"
 #include "layout/params.cuh"
+#include "layout/sketch.cuh"
 
 static_assert(GATHERED, "GATHERED must be 1");
 static_assert(BLOCK_N == 128, "BLOCK_N must be 128 where tiles are gathered");
@@ -44,8 +44,20 @@ struct HeadState {
   float share;  // of the routed units, how many are exact
   float difficulty;
   float skips_sparse, skips_dense;
+  float is_crowded;  // it then skips both: see crowded_heads.cuh
 
-  DEV bool skips(int phase) const { return phase == DENSE_PASS ? skips_dense : skips_sparse; }
+  DEV bool ends_in(int phase) const {
+    return is_crowded ? phase == FULL_PASS : !(phase == DENSE_PASS ? skips_dense : skips_sparse);
+  }
+};
+
+// A query and its distance from its centroid, as an integer that sorts by the distance.
+struct OddRow {
+  u64 bits;
+
+  DEV static OddRow of(float distance, int token) { return {(u64)__float_as_uint(distance) << 32 | token}; }
+  DEV bool exists() const { return bits; }
+  DEV int token() const { return (u32)bits; }
 };
 
 // Over one range of a head's keys.
@@ -73,12 +85,14 @@ struct SparseParams {
   Params base;
   Tokens queries;
   View head_shares;            // a float per head, in place of `share`
-  const HeadSample* samples;   // [batch][key heads]
+  HeadSample* samples;         // [batch][key heads]
   AttentionRow* partial_rows;  // [batch][heads][rows][splits], of the exact rows and then of the sample rows
   AttentionRow* exact_rows;    // [batch][heads][num_exact_rows]: in 16 bits, to measure the error
-  AttentionRow* sample_rows;   // [batch][heads][groups]: in 8 bits and in V's scales, to correct their groups
+  AttentionRow* sample_rows;   // [batch][heads][num_sample_rows()]: in 8 bits and in V's scales
   ValueRange* ranges;          // [batch][key heads][exact_splits]
   u32* loudness;               // [batch][key heads][keys]: the bits of a Loudness
+  Sketch* sketches;            // [batch][key heads][keys]: only for a shared order that is still to be sorted
+  u64* odd_rows;               // [batch][heads][ODD_ROWS]: the bits of an OddRow
   LoudTokens* loud_tokens;     // [batch][key heads]
   float* unit_factors;         // [batch][key heads][units]: log2 of a summary's error for each unit of its weight
   u8* unit_merits;             // [batch][heads][routed_blocks][routed_nodes][UNIT]
@@ -91,6 +105,7 @@ struct SparseParams {
 
   int nodes, routed_nodes;  // of keys. The others are pinned
   int routed_blocks;        // of queries
+  int sampled_groups;       // the first ones. Their sample rows are followed by the odd rows
   int num_exact_rows;
   int exact_splits, exact_split_keys;
   int sample_splits, sample_split_tiles;
@@ -108,6 +123,7 @@ struct SparseParams {
 
   DEV int num_heads() const { return base.queries.count * base.heads; }
   DEV int num_groups() const { return routed_blocks * BLOCK_GROUPS; }
+  DEV int num_sample_rows() const { return sampled_groups + ODD_ROWS; }
   DEV int key_units() const { return ceil_div(base.keys.tokens, UNIT); }
   DEV int routed_units() const { return min(routed_nodes * UNIT, key_units()); }
   DEV int first_fine_unit() const { return nodes * UNIT; }
@@ -116,6 +132,24 @@ struct SparseParams {
   // Heads and key heads, counted through the batch.
   DEV i64 head_index(int batch, int head) const { return (i64)batch * base.heads + head; }
   DEV i64 key_head_index(int batch, int key_head) const { return (i64)batch * base.key_heads + key_head; }
+
+  // The visible and the pinned.
+  DEV int num_real_queries(int batch, int head) const {
+    return queries.num_visible(batch, head) + queries.count - queries.routed;
+  }
+
+  // A whole warp asks this.
+  template <typename Test>
+  DEV bool any_head(Test test) const {
+    bool found = false;
+    for (int head = threadIdx.x % 32; head < num_heads() && !found; head += 32)
+      found = test(states[head]);
+    return __any_sync(FULL_MASK, found);
+  }
+
+  DEV const AttentionRow& sample_row(i64 head_index, int n) const {
+    return sample_rows[head_index * num_sample_rows() + n];
+  }
 
   DEV u32* list(i64 head_index, int m_block) const {
     return lists + (head_index * routed_blocks + m_block) * list_words;

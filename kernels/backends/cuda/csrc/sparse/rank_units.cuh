@@ -3,48 +3,29 @@
 #pragma once
 #include "layout/hadamard.cuh"
 #include "ptx/sm80.cuh"
-#include "sparse/params.cuh"
+#include "sparse/centroids.cuh"
 
 static_assert(RANK_BLOCKS == 16 && CENTROIDS == 4, "each of four MMAs takes one centroid of 16 query blocks");
 constexpr int RANK_WARPS = RANK_THREADS / 32;
 constexpr int RANK_ROWS = RANK_BLOCKS * CENTROIDS;
 static_assert(RANK_WARPS >= CENTROIDS && RANK_ROWS % RANK_WARPS == 0, "RANK_THREADS must share out the centroids");
 
-// Row 16c + b is centroid c of the CTA's b-th block. Hidden queries have no part in a block that also has others.
+// Row 16c + b is centroid c of the CTA's b-th block.
 DEV void average_queries(const SparseParams& params, int batch, int head, int first_block,
                          Chunk (&centroids)[RANK_ROWS][ROW_CHUNKS]) {
-  constexpr int ROW_STRIDE = 32 / ROW_CHUNKS;
-  const Params& base = params.base;
-  const int lane = threadIdx.x % 32;
-  const int visible = params.queries.num_visible(batch, head);
-  const auto token_of = [&](int row) {
-    const int first = min(first_block + row % RANK_BLOCKS, params.routed_blocks - 1) * QUERY_BLOCK;
-    const int end = first < visible ? visible : params.queries.routed;
-    return token_at(base.query_order, batch, head, min(first + row / RANK_BLOCKS * 32 + lane, end - 1));
+  CentroidFinder finder = {params, batch, head};
+  const auto first_of = [&](int row) {
+    return min(first_block + row % RANK_BLOCKS, params.routed_blocks - 1) * QUERY_BLOCK + row / RANK_BLOCKS * 32;
   };
-  int next_token = token_of(threadIdx.x / 32);
+  int next_token = finder.token(first_of(threadIdx.x / 32));
   _Pragma("unroll 1")
   for (int row = threadIdx.x / 32; row < RANK_ROWS; row += RANK_WARPS) {
-    Chunk chunks[ROW_CHUNKS];
-    UNROLL
-    for (int i = 0; i < ROW_CHUNKS; i++) {
-      const int token = __shfl_sync(FULL_MASK, next_token, i * ROW_STRIDE + lane / ROW_CHUNKS);
-      chunks[i] = load_chunk(base.q.row(batch, head, token), lane % ROW_CHUNKS, base.row_chunks);
-    }
-    next_token = token_of((row + RANK_WARPS) % RANK_ROWS);
-    float mean[8] = {};
-    UNROLL
-    for (int j = 0; j < 8; j++) {
-      UNROLL
-      for (int i = 0; i < ROW_CHUNKS; i++)
-        mean[j] = fmaf(element(chunks[i], j), 1.f / 32, mean[j]);
-      mean[j] = warp_reduce<ROW_CHUNKS, 32>(mean[j], Sum());
-    }
-    UNROLL
-    for (int j = 0; j < 4; j++) {
-      if (lane < ROW_CHUNKS) centroids[row][lane].pair[j] = pack_x2(mean[2 * j], mean[2 * j + 1]);
-    }
+    const int token = next_token;
+    next_token = finder.token(first_of((row + RANK_WARPS) % RANK_ROWS));
+    const Chunk mean = finder.average(first_of(row), token);
+    if (threadIdx.x % 32 < ROW_CHUNKS) centroids[row][threadIdx.x % 32] = mean;
   }
+  finder.offer_odd_rows();
 }
 
 // Lane t of a quad holds cores t, t + 4, ... of both operands, so that it reads a summary 16 bytes at a time.

@@ -17,7 +17,7 @@ struct SparseTile {
   int split;    // in the sample pass, the range of the keys
 
   DEV static int routed_per_head(const SparseParams& params) {
-    if (params.phase == SAMPLE_PASS) return ceil_div(params.num_groups(), BLOCK_M) * params.sample_splits;
+    if (params.phase == SAMPLE_PASS) return ceil_div(params.num_sample_rows(), BLOCK_M) * params.sample_splits;
     return params.phase == TRIAL_PASS ? ceil_div(params.routed_blocks, params.trial_stride) : params.routed_blocks;
   }
 
@@ -59,6 +59,10 @@ struct SparseTile {
   // Rows past the end of the sequence repeat its last query.
   DEV int token(const SparseParams& params, int row) const {
     const int n = m_block * BLOCK_M + row;
+    if (params.phase == SAMPLE_PASS && n >= params.sampled_groups) {
+      const int slot = min(n - params.sampled_groups, ODD_ROWS - 1);
+      return OddRow{params.odd_rows[head_index(params) * ODD_ROWS + slot]}.token();
+    }
     const int position = params.phase == SAMPLE_PASS ? n * GROUP_ROWS + SAMPLE_ROW : n;
     return token_at(params.base.query_order, batch, head, min(position, params.queries.count - 1));
   }

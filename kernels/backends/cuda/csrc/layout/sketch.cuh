@@ -1,0 +1,34 @@
+// A token's sketch: its scores against the probes as a query and as a key, a byte each.
+#pragma once
+#include "layout/head_sample.cuh"
+
+constexpr int SKETCH_WORDS = 2 * PROBES / 4;
+
+// Word g has the scores against probes g and g + 8: the two of the query, and then the two of the key.
+struct __align__(32) Sketch {
+  u32 words[SKETCH_WORDS];
+};
+
+// Of a warp's eight tokens, lane 4g + t has word g of tokens 2t and 2t + 1. A side that is not added stays zero.
+struct LaneSketches {
+  float features[2][4] = {};
+
+  DEV void add(bool as_keys, const Projection& projection, const RowFragment& row) {
+    const int lane = opaque(threadIdx.x) % 32;
+    const float2 offsets = __ldg(projection.offsets + lane / 4);
+    float scores[2][2] = {{offsets.x, offsets.x}, {offsets.y, offsets.y}};
+    projection.add_scores(scores, row, [&](int step) { return __ldg(&projection.probes[step][lane]); });
+    const float scale = __ldg(&projection.scale);
+    UNROLL
+    for (int i = 0; i < 4; i++)
+      features[i % 2][2 * as_keys + i / 2] = fminf(fmaxf(scores[i / 2][i % 2] * scale, -127), 127);
+  }
+
+  DEV void store(Sketch* first, int count) const {
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+      const int token = threadIdx.x % 4 * 2 + i;
+      if (token < count) first[token].words[threadIdx.x % 32 / 4] = pack_int8x4(features[i]);
+    }
+  }
+};
