@@ -16,7 +16,7 @@ from .backends import BACKENDS, TRAINED
 from .backends.base import Executable, Pending, Plan, Prepared
 from .call.spec import CallSpec, Inputs
 from .cards import PV, card_of
-from .errors import KernelError, clear_last_error, is_out_of_memory
+from .errors import KernelError, recover_memory, is_out_of_memory
 from .planner.machine import BACKEND_VARIABLE, disabled_kernels
 from .planner.plan import Refusal, plan, plan_unquantised
 from .record import Measurement, Run, record
@@ -164,7 +164,7 @@ def _first_that_works(
                 # Memory may be free again at the next call, so this is not remembered.
                 if not is_out_of_memory(error) or spec.requires_named_kernel or kernel.plan.pv is None:
                     raise
-                clear_last_error(inputs.q.device)
+                recover_memory(error, inputs.q.device)
                 kernel = Refusal("out of memory for the kernel's scratch space")
                 continue
         kernel = resolve(spec, refused)

@@ -12,6 +12,9 @@ LOUD_VALUE_RATIO = {PV.FP8: 32.0, PV.FP8_HALF: 8.0, PV.INT8: 2.0, PV.FP16: 32.0,
 """How much larger than the others a value may be before a scale that they share costs them precision."""
 OUTLIER_RATIO = 4.0
 """A token whose value is this many times the usual in its tile takes no part in the channels' means and scales."""
+LEAST_SAMPLED_RANGE = {PV.FP8: 1 / 16, PV.FP16: 1 / 16}
+"""These types have range enough to take the channels' scales from a sample. No channel's is then less than this share
+of a usual token's largest value, because the tokens in between may fill one that the sample finds empty."""
 UNEVEN_RATIO = {PV.INT8: 4.0, PV.FP8_HALF: 16.0}
 """Where a tile's largest value is this many times its median token's, each token gets a scale of its own. The other
 types have range enough to do without."""

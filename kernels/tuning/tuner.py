@@ -18,7 +18,7 @@ import torch
 
 from ..call.spec import CallSpec
 from ..cards import PV, card_of
-from ..errors import KernelError, clear_last_error, is_out_of_memory
+from ..errors import KernelError, recover_memory, is_out_of_memory
 from ..planner.machine import Machine, machine_of
 from ..planner.plan import kernels_to_time
 from ..planner.timings import NEAR_TIE, KernelName, Timings, winner
@@ -157,7 +157,7 @@ class Tuner:
                 yield
         except Exception as error:  # FlashAttention-3, which is not ours, may raise anything.
             self._give_up("the card is out of memory" if is_out_of_memory(error) else str(error))
-            clear_last_error(self.device)
+            recover_memory(error, self.device)
 
     def _give_up(self, problem: str) -> None:
         self.problem = problem

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...kernels.errors import clear_last_error
+from ...kernels.errors import recover_memory
 from ...kernels.planner.machine import machine_of
 from ...kernels.record import unrecorded
 from ...kernels.tuning.tuner import is_timed
@@ -66,8 +66,8 @@ def _time(device: torch.device, attend: Callable[[], object]) -> list[Stopwatch]
                 stopwatch.start()
                 attend()
                 stopwatch.stop()
-    except RuntimeError:
+    except RuntimeError as error:
         # It may need more memory than the kernels, and the run can do without the figure.
-        clear_last_error(device)
+        recover_memory(error, device)
         return []
     return stopwatches

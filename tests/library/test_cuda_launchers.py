@@ -118,7 +118,7 @@ def sorting(sketches, segments, *long_levels):
 def measuring(key_heads, exact_rows, splits):
     """What precedes the sort where units are gathered. `exact_rows` are those of all heads."""
     exact = [("attend_exact_rows", exact_rows // 64 * splits, 128), ("merge_splits", exact_rows // 4, 128)]
-    return [("fit_probes", key_heads, 128), *exact, ("choose_scales", key_heads, 1024)]
+    return [("fit_probes", 2 * key_heads, 128), *exact, ("choose_scales", key_heads, 1024)]
 
 
 def ranking(nodes, sample_tiles, sample_rows, ctas, queries):
@@ -156,13 +156,13 @@ GRIDS = {
         ("attention_fwd", 32, 384),
     ],
     "shared order": [
-        ("fit_probes", 4, 128),
+        ("fit_probes", 8, 128),
         *sorting(8, 16, (4, 128), (8, 64)),
         *packing(32, 256, ("select_topk_blocks", 4, 256)),
         ("attention_fwd", 12, 384),
     ],
     "separate orders": [
-        ("fit_probes", 4, 128),
+        ("fit_probes", 8, 128),
         *sorting(8, 16, (4, 128), (8, 64)),
         *sorting(8, 16, (8, 64)),
         *packing(64, 256, ("select_topk_blocks", 8, 256), threads=128),

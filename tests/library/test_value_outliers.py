@@ -5,6 +5,7 @@ import torch
 from test_loud_tokens import ignoring
 from test_masks import bias_of, causal_bias
 
+from attention_patch.kernels.backends.cuda.tiles import STATS_STRIDE
 from attention_patch.kernels.testing import fp64
 
 
@@ -55,3 +56,14 @@ def test_summaries_keep_the_outliers(kernel):
     v[:, :, ::200] *= 100
     out = kernel(q / 4, k, v, "sla", sparsity=0.8)
     assert fp64.error(out, fp64.sparse_attention(q / 4, k, v, 0.8, "summarize")) <= 0.05
+
+
+@pytest.mark.parametrize("hidden_from_sample", ["a channel", "every channel", "a mean"])
+def test_what_a_sample_of_the_tokens_does_not_show(kernel, hidden_from_sample):
+    q, k, v = kernel.normal(1, 1, 64, 4200, 64, dtype=torch.float16)
+    if hidden_from_sample == "a mean":
+        k[:, :, ::STATS_STRIDE] += 0.5
+        v[:, :, ::STATS_STRIDE] -= 1
+    else:
+        v[:, :, ::STATS_STRIDE, 5 if hidden_from_sample == "a channel" else slice(None)] = 0
+    kernel.assert_close(kernel(q, k, v), fp64.attention(q, k, v))

@@ -88,7 +88,7 @@ class Params(ctypes.Structure):
         *_fields(c_int, "heads", "key_heads", "row_chunks", "tile_slots", "tile_bytes", "summary_tiles", "kept_tiles"),
         *_fields(c_int, "query_block_size", "block_list_words", "query_blocks_per_cta", "mask_block_m", "mask_block_n"),
         ("causal", c_int),
-        ("scale", c_float),
+        *_fields(c_float, "scale", "least_range"),
     )
 
     @classmethod

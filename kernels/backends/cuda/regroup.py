@@ -70,7 +70,7 @@ class Regrouping:
             row_chunks=q.shape[3] // 8,
             sorts_keys=will_sort,
         )
-        self._module.launch("fit_probes", params, stream, key_heads, *self._fit_shape)
+        self._module.launch("fit_probes", params, stream, 2 * key_heads, *self._fit_shape)
         return Sample(params, heads, sides)
 
     def sort(self, sample: Sample, stream: int, sketches: Tensor | None = None) -> Grouping:

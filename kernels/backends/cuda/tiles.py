@@ -12,6 +12,7 @@ from ...call.operands import key_bias
 from ...call.spec import CallSpec, Inputs
 from ...call.tokens import ceil_div
 from ...cards import card_of
+from ..arithmetic import LEAST_SAMPLED_RANGE
 from ..base import Grouping
 from .config import SELECT_THREADS, SELECT_WARPS, AttentionConfig, KvSumsConfig, PrepareConfig, RegroupConfig
 from .jit import programs
@@ -20,6 +21,11 @@ from .params import Params, Pinned, View, channel_stats_bytes
 from .query_mask import pack_mask
 from .regroup import Regrouping
 from .scratch import Scratch
+
+STATS_STRIDE = 7
+MIN_SAMPLED_KEYS = 4096
+"""From here on, the means and the channels' scales may come from one key in so many. Each tile has its own scale too."""
+STATS_KERNELS = ("kv_tile_stats", "kv_channel_stats")
 
 
 class Launch(NamedTuple):
@@ -79,6 +85,9 @@ class TileLauncher:
         self._scratch = Scratch()
         self._scratch_views: list[str] = []
         self._lay_out_scratch()
+        is_plain = not (spec.mask or spec.sequences or layout.is_sparse or layout.regroups)
+        is_long = self._template.keys.tokens >= MIN_SAMPLED_KEYS
+        self._least_sampled_range = LEAST_SAMPLED_RANGE.get(config.tiles.pv) if is_plain and is_long else None
         self._launches = self._list_launches(config.tiles)
         self._regrouping = Regrouping(spec, layout, RegroupConfig.matching(config.tiles)) if layout.regroups else None
         self._kv_sums = KvSums(spec, KvSumsConfig.matching(config.tiles)) if spec.feature_map else None
@@ -132,9 +141,21 @@ class TileLauncher:
         tensors.append(self._scratch.allocate(params, inputs.q.device))
         for name in self._scratch_views:
             getattr(params, name).data += tensors[-1].data_ptr()
+        for_stats = self._for_stats(params)
         for kernel, ctas, threads, smem_bytes in self._launches:
-            self._module.launch(kernel, params, stream, ctas, threads, smem_bytes)
+            self._module.launch(kernel, for_stats if kernel in STATS_KERNELS else params, stream, ctas, threads, smem_bytes)
         return PackedTiles(self._attention, params, tensors, grouping)
+
+    def _for_stats(self, params: Params) -> Params:
+        if not self._least_sampled_range:
+            return params
+        sample = Params.from_buffer_copy(params)
+        sample.k.token_bytes *= STATS_STRIDE
+        sample.v.token_bytes *= STATS_STRIDE
+        sample.keys.tokens //= STATS_STRIDE
+        sample.tile_slots = sample.keys.num_blocks(self._spec, self._layout.tile_keys)
+        sample.least_range = self._least_sampled_range
+        return sample
 
     def _lay_out_scratch(self) -> None:
         params, layout, scratch = self._template, self._layout, self._scratch
@@ -163,7 +184,8 @@ class TileLauncher:
         key_heads = params.keys.count * params.key_heads
         tiles = params.key_heads * params.tile_slots
         warp_per_channel = key_heads * self._spec.padded_head_dim * 32 // threads
-        launches = [Launch("kv_tile_stats", tiles, threads), Launch("kv_channel_stats", warp_per_channel, threads)]
+        launches = [Launch("kv_tile_stats", params.key_heads * self._for_stats(params).tile_slots, threads)]
+        launches.append(Launch("kv_channel_stats", warp_per_channel, threads))
         if self._spec.block_mask or self._has_query_mask:
             of_tiles = layout.route_queries, layout.tile_keys
             params.mask_block_m, params.mask_block_n = of_tiles if self._has_query_mask else self._spec.block_size

@@ -10,7 +10,6 @@ from ...eager import regroup
 from ..config import CORE_BYTES, SELECT_THREADS, AttentionConfig, Defines, PrepareConfig, constants_of
 
 EXACT_STEP_KEYS = 32
-EXACT_STAGES = 3
 EXACT_CTAS_PER_SM = 3
 MERGE_THREADS = 128
 SCALE_THREADS = 1024
@@ -46,7 +45,7 @@ class SparsePrepareConfig:
 
     @property
     def exact_smem_bytes(self) -> int:
-        return EXACT_STAGES * EXACT_STEP_KEYS * (4 * self.tiles.head_dim + 5 * 16 + 4)
+        return 2 * EXACT_STEP_KEYS * (6 * self.tiles.head_dim + 5 * 16 + 4)
 
     @property
     def kernels(self) -> dict[str, int]:
@@ -71,7 +70,6 @@ class SparsePrepareConfig:
             "LOUD_VALUE_RATIO": arithmetic.LOUD_VALUE_RATIO[self.tiles.pv],
             "CROWDED_VALUE_RATIO": units.CROWDED_VALUE_FACTOR * arithmetic.LOUD_VALUE_RATIO[self.tiles.pv],
             "EXACT_STEP_KEYS": EXACT_STEP_KEYS,
-            "EXACT_STAGES": EXACT_STAGES,
             "EXACT_CTAS_PER_SM": EXACT_CTAS_PER_SM,
             "EXACT_SMEM_BYTES": self.exact_smem_bytes,
             "MERGE_THREADS": MERGE_THREADS,

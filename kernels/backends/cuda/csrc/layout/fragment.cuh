@@ -23,6 +23,15 @@ DEV RowFragment load_row_fragment(const char* row, int chunks) {
   return fragment;
 }
 
+// Of a whole row, which may be in shared memory.
+DEV RowFragment row_fragment(const Chunk* row) {
+  RowFragment fragment;
+  UNROLL
+  for (int i = 0; i < LANE_CHUNKS; i++)
+    fragment.chunk[i] = row[4 * i + threadIdx.x % 4];
+  return fragment;
+}
+
 DEV RowFragment pack_row_fragment(const float (&x)[LANE_CHANNELS], float factor) {
   RowFragment fragment;
   UNROLL

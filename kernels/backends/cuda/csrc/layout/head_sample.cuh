@@ -31,11 +31,10 @@ struct Projection {
   float scale;
 
   // For a warp's eight rows: scores[r][i] is that of probe g + 8r and row 2t + i.
-  template <typename Load>
-  DEV static void add_scores(float (&scores)[2][2], const RowFragment& row, Load load_probes) {
+  DEV void add_scores(float (&scores)[2][2], const RowFragment& row) const {
     UNROLL
     for (int step = 0; step < HEAD_DIM / 16; step++) {
-      const uint4 a = load_probes(step);
+      const uint4 a = probes[step][threadIdx.x % 32];
       const u32 rows[2][2] = {{a.x, a.z}, {a.y, a.w}};
       const u32* b = row.chunk[step / 2].pair + step % 2 * 2;
       mma_m16n8k16(scores[0], scores[1], rows[0], rows[1], b[0], b[1]);

@@ -57,7 +57,8 @@ struct __align__(16) ChannelStats {
   float k_scale;  // of every tile, where tiles are gathered
 };
 
-// Per key head, each is a [HEAD_DIM][tile_slots] array. VISIBLE_KEYS fills only channel 0.
+// Per key head, each is a [HEAD_DIM][tile_slots] array. VISIBLE_KEYS fills only channel 0, and channel 1 with the
+// usual largest value.
 enum TileStat { K_MEAN, V_MEAN, V_HIGHEST, V_NEGATED_LOWEST, VISIBLE_KEYS, NUM_TILE_STATS };
 static_assert(NUM_TILE_STATS * HEAD_DIM * sizeof(float) <= TILE_BYTES_WITHOUT_BIAS,
               "the statistics borrow the tiles' memory");
@@ -108,6 +109,7 @@ struct Params {
   int mask_block_m, mask_block_n;  // the queries and keys in a block of block_mask
   int causal;
   float scale;
+  float least_range;  // of a channel of V, as a share of the usual largest value. Only where K and V are a sample
 
   DEV int key_head(int head) const { return head / (heads / key_heads); }
 

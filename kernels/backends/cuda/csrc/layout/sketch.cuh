@@ -14,14 +14,14 @@ struct LaneSketches {
   float features[2][4] = {};
 
   DEV void add(bool as_keys, const Projection& projection, const RowFragment& row) {
-    const int lane = opaque(threadIdx.x) % 32;
-    const float2 offsets = __ldg(projection.offsets + lane / 4);
+    const float2 offsets = projection.offsets[threadIdx.x % 32 / 4];
     float scores[2][2] = {{offsets.x, offsets.x}, {offsets.y, offsets.y}};
-    projection.add_scores(scores, row, [&](int step) { return __ldg(&projection.probes[step][lane]); });
-    const float scale = __ldg(&projection.scale);
+    projection.add_scores(scores, row);
     UNROLL
-    for (int i = 0; i < 4; i++)
-      features[i % 2][2 * as_keys + i / 2] = fminf(fmaxf(scores[i / 2][i % 2] * scale, -127), 127);
+    for (int i = 0; i < 4; i++) {
+      const float feature = scores[i / 2][i % 2] * projection.scale;
+      features[i % 2][2 * as_keys + i / 2] = fabsf(feature) < HUGE_FLOAT ? fminf(fmaxf(feature, -127), 127) : 0;
+    }
   }
 
   DEV void store(Sketch* first, int count) const {

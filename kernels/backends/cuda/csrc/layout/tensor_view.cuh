@@ -26,6 +26,17 @@ DEV Chunk load_chunk(const char* row, int index, int chunks) {
   return {{bits.x, bits.y, bits.z, bits.w}};
 }
 
+// The whole CTA copies it, 16 bytes at a time. The L1 cache answers in order, so in a kernel that streams its inputs
+// even a hit waits as long as a miss. Shared memory does not.
+template <int THREADS, typename T>
+DEV void copy_to_smem(T& copy, const T& source) {
+  UNROLL
+  for (int first = 0; first < sizeof(T) / 16; first += THREADS) {
+    const int i = first + threadIdx.x;
+    if (i < sizeof(T) / 16) ((uint4*)&copy)[i] = __ldg((const uint4*)&source + i);
+  }
+}
+
 DEV float element(const Chunk& chunk, int index) {
   const u32 pair = chunk.pair[index / 2];
   if (BF16) return __uint_as_float(index % 2 ? pair & 0xFFFF0000 : pair << 16);

@@ -45,7 +45,7 @@ struct KeyTile {
 // Of the thread's rows, a bit for each whose value is an outlier. Each warp's rows are spread over the tile, so the
 // smallest of the warps' largest values is a usual one.
 template <int ROWS>
-DEV u32 find_outliers(const Chunk (&v)[ROWS]) {
+DEV u32 find_outliers(const Chunk (&v)[ROWS], float& usual_largest) {
   __shared__ u32 warp_largest[PREPARE_WARPS];
   // As integers, magnitudes sort as they do as floats, with infinity and NaN last.
   u32 largest[ROWS];
@@ -64,7 +64,9 @@ DEV u32 find_outliers(const Chunk (&v)[ROWS]) {
 
   // Subtracting one puts warps that have only zeros last.
   const u32 of_warp = warp_largest[threadIdx.x % PREPARE_WARPS];
-  const float limit = OUTLIER_RATIO * element({{redux_min(of_warp - 1) + 1}}, 0);
+  const float usual = element({{redux_min(of_warp - 1) + 1}}, 0);
+  if (threadIdx.x == 0) usual_largest = usual;
+  const float limit = OUTLIER_RATIO * usual;
   const float largest_of_all = element({{redux_max(of_warp)}}, 0);
   // What is not finite must reach the means, and through them the output.
   if (!(largest_of_all > limit && largest_of_all < HUGE_FLOAT)) return 0;
@@ -143,7 +145,7 @@ void kv_tile_stats(const __grid_constant__ Params params) {
   }
 
   // Reduce over the thread's rows.
-  const u32 usual = visible & ~find_outliers(v);
+  const u32 usual = visible & ~find_outliers(v, params.tile_stat(tile.head, VISIBLE_KEYS, 1)[tile.slot]);
   const float inv_count = 1.f / fmaxf(visible_keys, 1);
   const auto own_partial = [&](int which, int i) -> float& {
     return partial[which][first_row][i * ROW_CHUNKS + chunk];
@@ -219,6 +221,7 @@ void kv_channel_stats(const __grid_constant__ Params params) {
   float highest = -HUGE_FLOAT;
   float negated_lowest = -HUGE_FLOAT;
   float min_tile_amax = HUGE_FLOAT;
+  float usual_largest = HUGE_FLOAT;
   _Pragma("unroll 4")
   for (int slot = at.first_slot + threadIdx.x % 32; slot < at.end_slot; slot += 32) {
     const auto tile_stat = [&](int which) { return params.tile_stat(at.head, which, at.channel)[slot]; };
@@ -232,6 +235,8 @@ void kv_channel_stats(const __grid_constant__ Params params) {
     highest = fmaxf(highest, high);
     negated_lowest = fmaxf(negated_lowest, negated_low);
     if (keys) min_tile_amax = fminf(min_tile_amax, fmaxf(high, negated_low));
+    const float largest = params.tile_stat(at.head, VISIBLE_KEYS, 1)[slot];
+    if (largest > 0) usual_largest = fminf(usual_largest, largest);
   }
   visible_keys = fmaxf(warp_reduce<1, 32>(visible_keys, Sum()), 1);
   k_mean = warp_reduce<1, 32>(k_mean, Sum()) * (at.seqlen / visible_keys);
@@ -240,11 +245,13 @@ void kv_channel_stats(const __grid_constant__ Params params) {
   // A mean far beyond some tile's values would drown them, and there may be queries that see only that tile.
   const float subtracted_mean = fabsf(v_mean) / 2 <= -warp_reduce<1, 32>(-min_tile_amax, Max()) ? v_mean : 0;
   const float amax = warp_reduce<1, 32>(fmaxf(highest - subtracted_mean, negated_lowest + subtracted_mean), Max());
+  usual_largest = -warp_reduce<1, 32>(-usual_largest, Max());
+  const float least = fmaxf(params.least_range * (usual_largest < HUGE_FLOAT ? usual_largest : 1), 1e-30f);
   if (threadIdx.x % 32 == 0) {
     ChannelStats& stats = params.channel_stats_of(at.batch, at.head);
     stats.k_mean[at.channel] = pack_x2(k_mean, 0);
     stats.v_mean[at.channel] = subtracted_mean;
-    stats.v_scale[at.channel] = fmaf(v_mean, 0.f, fmaxf(amax, 1e-30f) / V_MAX);  // NaN if V holds one
+    stats.v_scale[at.channel] = fmaf(v_mean, 0.f, fmaxf(amax, least) / V_MAX);  // NaN if V holds one
     if (at.channel == 0) stats.visible_keys = visible_keys;
   }
 }

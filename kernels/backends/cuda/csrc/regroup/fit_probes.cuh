@@ -1,6 +1,6 @@
 // From a sample of a head's tokens: their means, and the probes that see most of the variance of the scores.
 // Those are the leading singular vectors of Q K^T, found by subspace iteration on the two covariances.
-// A CTA takes a key head, and each of its warps 16 channels.
+// One CTA takes a key head's Q and K, and another its V. Each warp takes 16 channels.
 #pragma once
 #include "ptx/copy.cuh"
 #include "regroup/params.cuh"
@@ -26,7 +26,7 @@ DEV void load_sample(const RegroupParams& params, const View& x, const Tokens& t
   }
   __syncthreads();
   const int chunk = threadIdx.x % ROW_CHUNKS;
-  _Pragma("unroll 4")
+  _Pragma("unroll 8")
   for (int n = threadIdx.x / ROW_CHUNKS; n < HELD_TOKENS; n += FIT_THREADS / ROW_CHUNKS) {
     Chunk& place = dynamic_smem<SampleRow>()[n][chunk];
     if (visible && chunk < params.row_chunks) {
@@ -138,13 +138,21 @@ DEV float apply_covariance(Basis& z, float (&gram)[PROBES][PROBES], const Covari
       z[threadIdx.x / 32 * 16 + 8 * r + lane / 4][lane % 4 * (PROBES / 4) + i] = sums[r][i];
   }
   __syncthreads();
+  // A quad takes four entries, and shares out the channels.
   _Pragma("unroll 1")
   for (int entry = threadIdx.x; entry < PROBES * PROBES; entry += FIT_THREADS) {
-    float sum = 0;
-    _Pragma("unroll 16")
-    for (int channel = 0; channel < HEAD_DIM; channel++)
-      sum = fmaf(y[channel][entry / PROBES], z[channel][entry % PROBES], sum);
-    gram[entry / PROBES][entry % PROBES] = sum;
+    float parts[4] = {};
+    _Pragma("unroll 8")
+    for (int i = 0; i < HEAD_DIM / 4; i++) {
+      const int channel = 4 * i + lane % 4;
+      const float4 four = ((const float4*)z[channel])[entry % PROBES / 4];
+      const float others[4] = {four.x, four.y, four.z, four.w};
+      UNROLL
+      for (int j = 0; j < 4; j++)
+        parts[j] = fmaf(y[channel][entry / PROBES], others[j], parts[j]);
+    }
+    warp_reduce_scatter<1, 4>(parts);
+    gram[entry / PROBES][entry % PROBES] = parts[0];
   }
   __syncthreads();
   return warp_reduce<1, PROBES>(gram[lane % PROBES][lane % PROBES], Sum());
@@ -191,12 +199,8 @@ DEV void store_probes(Projection& projection, const Basis& y) {
   projection.probes[step][lane] = {words[0], words[1], words[2], words[3]};
   __syncthreads();
   if (step) return;
-  RowFragment mean;
-  UNROLL
-  for (int i = 0; i < LANE_CHUNKS; i++)
-    mean.chunk[i] = projection.mean[4 * i + lane % 4];
   float scores[2][2] = {};
-  projection.add_scores(scores, mean, [&](int n) { return projection.probes[n][lane]; });
+  projection.add_scores(scores, row_fragment(projection.mean));
   if (lane % 4 == 0) projection.offsets[lane / 4] = {-scores[0][0], -scores[1][0]};
 }
 
@@ -207,19 +211,21 @@ void fit_probes(const __grid_constant__ RegroupParams params) {
   __shared__ __align__(16) Basis y, z;
   __shared__ float gram[PROBES][PROBES];
   __shared__ float mean[HEAD_DIM];
-  const int batch = blockIdx.x / params.key_heads;
-  const int key_head = blockIdx.x % params.key_heads;
+  const int head_index = blockIdx.x % (params.batches * params.key_heads);
+  const bool takes_values = head_index != blockIdx.x;
+  const int batch = head_index / params.key_heads;
+  const int key_head = head_index % params.key_heads;
   const int group_size = params.heads / params.key_heads;
-  const bool sorts = params.sorts_queries || params.sorts_keys;
+  const bool sorts = (params.sorts_queries || params.sorts_keys) && !takes_values;
   const SampleRow* rows = dynamic_smem<SampleRow>();
-  HeadSample& sample = params.samples[blockIdx.x];
+  HeadSample& sample = params.samples[head_index];
   sample.keeps_order = false;
 
   // Step 1: the means of V, Q and K, and the covariances of the last two. This code runs once on a few multiprocessors,
   // so it waits for its instructions: loops that swap registers are faster than copies of their bodies.
   Covariance latest = {}, other;
   _Pragma("unroll 1")
-  for (int operand = VALUES; operand <= KEYS; operand++) {
+  for (int operand = takes_values ? VALUES : QUERIES; operand <= (takes_values ? VALUES : KEYS); operand++) {
     UNROLL
     for (int i = 0; i < HEAD_DIM / 2; i++) {
       other[i % 2][i / 2] = latest[i % 2][i / 2];
@@ -235,7 +241,7 @@ void fit_probes(const __grid_constant__ RegroupParams params) {
     };
     load_part(SAMPLE_TOKENS - HELD_TOKENS);
     Chunk* rounded_mean = is_queries ? sample.of_queries.mean : operand == KEYS ? sample.of_keys.mean : sample.v_mean;
-    measure_sample(latest, mean, rounded_mean, sorts && operand != VALUES, load_part);
+    measure_sample(latest, mean, rounded_mean, sorts, load_part);
     if (!is_queries) continue;
     // The first queries are those that summaries are fitted to, and the start of the iteration.
     _Pragma("unroll 1")

@@ -13,14 +13,6 @@ struct __align__(16) ExactStage {
   float bias[EXACT_STEP_KEYS];
 };
 
-DEV RowFragment key_fragment(const ExactStage& stage, int key) {
-  RowFragment fragment;
-  UNROLL
-  for (int i = 0; i < LANE_CHUNKS; i++)
-    fragment.chunk[i] = stage.k[key][4 * i + threadIdx.x % 4];
-  return fragment;
-}
-
 // Online softmax for one of a lane's two rows. The sums are this lane's part.
 struct ExactRow {
   int token;
@@ -86,7 +78,7 @@ DEV void attend_stage(ExactRow (&rows)[2], const RowFragment (&q)[2], const Exac
   float p[2][EXACT_STEP_KEYS / 4] = {};
   UNROLL
   for (int n = 0; n < EXACT_STEP_KEYS / 8; n++)
-    add_dot_products(p[0] + 2 * n, p[1] + 2 * n, q, key_fragment(stage, 8 * n + lane / 4));
+    add_dot_products(p[0] + 2 * n, p[1] + 2 * n, q, row_fragment(stage.k[8 * n + lane / 4]));
 
   // P = softmax(S).
   UNROLL

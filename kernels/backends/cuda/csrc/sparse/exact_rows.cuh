@@ -15,15 +15,21 @@ DEV int exact_row_token(const SparseParams& params, int batch, int head, int row
   return queries.at(batch, head, min(n < visible ? n : n - visible + queries.routed, queries.count - 1));
 }
 
+// The start of a HeadSample.
+struct SharedSample {
+  Projection of_queries, of_keys;
+  Chunk v_mean[ROW_CHUNKS];
+};
+
 // How far the value of the quad's key lies from the mean.
-DEV float value_distance(const ExactStage& stage, const HeadSample& sample) {
+DEV float value_distance(const ExactStage& stage, const SharedSample& sample) {
   Chunk largest = {};
   UNROLL
   for (int i = 0; i < LANE_CHUNKS; i++) {
     // In this order two neighbouring quads use different banks.
     const int chunk = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
     const Chunk v = stage.v[threadIdx.x / 4][chunk];
-    const Chunk mean = load_chunk((const char*)sample.v_mean, chunk, ROW_CHUNKS);
+    const Chunk mean = sample.v_mean[chunk];
     UNROLL
     for (int j = 0; j < 4; j++)
       largest.pair[0] = max_x2(largest.pair[0], difference_x2(v.pair[j], mean.pair[j]) & ~NEGATE_BOTH);
@@ -32,25 +38,18 @@ DEV float value_distance(const ExactStage& stage, const HeadSample& sample) {
 }
 
 // A quad takes one token of the stage.
-DEV void describe_tokens(const KeyStream& keys, int head, const ExactStage& stage, int first) {
+DEV void describe_tokens(const KeyStream& keys, const SharedSample& sample, const StreamStage& stage, int first) {
   const SparseParams& params = keys.params;
-  const HeadSample& sample = keys.sample();
   const int lane = threadIdx.x % 32;
-  const int token = min(first + (int)threadIdx.x / 4, keys.end_key - 1);
   const int warp_first = first + threadIdx.x / 32 * 8;
   const i64 index = params.key_head_index(opaque(keys.batch), keys.key_head) * params.base.keys.tokens + warp_first;
-
-  RowFragment q;
-  if (params.sketches) {
-    const char* row = params.base.q.row(keys.batch, head, token);
-    q = load_row_fragment(row, params.base.row_chunks);
-    constexpr int AHEAD = (EXACT_STAGES - 1) * EXACT_STEP_KEYS;
-    if (token + AHEAD < keys.end_key && lane % 4 * 8 < params.base.row_chunks)
-      prefetch_l2(row + AHEAD * params.base.q.token_bytes + lane % 4 * 128);
-  }
   const float value = value_distance(stage, sample);
-  const RowFragment k = key_fragment(stage, threadIdx.x / 4);
+  const RowFragment k = row_fragment(stage.k[threadIdx.x / 4]);
   if (params.sketches) {
+    RowFragment q;
+    UNROLL
+    for (int i = 0; i < LANE_CHUNKS; i++)
+      q.chunk[i] = stage.q[threadIdx.x / 4][stage.q_chunk(threadIdx.x / 4, 4 * i + lane % 4)];
     LaneSketches sketches;
     sketches.add(true, sample.of_keys, k);
     sketches.add(false, sample.of_queries, q);
@@ -58,7 +57,7 @@ DEV void describe_tokens(const KeyStream& keys, int head, const ExactStage& stag
   }
 
   // Lane t of the quad g is left with the key 2t + g % 2.
-  const float2 both = largest_rotated(k, load_row_fragment((const char*)sample.of_keys.mean, ROW_CHUNKS));
+  const float2 both = largest_rotated(k, row_fragment(sample.of_keys.mean));
   const float other = __shfl_xor_sync(FULL_MASK, lane & 4 ? both.x : both.y, 4);
   const float key = warp_reduce<8, 32>(max_or_nan(lane & 4 ? both.y : both.x, other), Max());
   const int own = lane % 4 * 2 + lane / 4 % 2;
@@ -109,7 +108,10 @@ void attend_exact_rows(const __grid_constant__ SparseParams params) {
   const int split = blockIdx.x / row_blocks / params.num_heads();
   const int first_key = split * params.exact_split_keys;
   const int end_key = min(first_key + params.exact_split_keys, base.keys.tokens);
-  const KeyStream keys = {params, batch, base.key_head(head), first_key, end_key};
+  const bool describes = blockIdx.x % row_blocks == 0 && head % (base.heads / base.key_heads) == 0;
+  const KeyStream keys = {params, batch, base.key_head(head), first_key, end_key, describes && params.sketches ? head : -1};
+  __shared__ SharedSample sample;
+  copy_to_smem<EXACT_THREADS>(sample, (const SharedSample&)params.samples[params.key_head_index(batch, keys.key_head)]);
   const auto row_of = [&](int r) {
     return opaque(blockIdx.x) % row_blocks * EXACT_ROWS + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r;
   };
@@ -121,11 +123,10 @@ void attend_exact_rows(const __grid_constant__ SparseParams params) {
     rows[r].token = exact_row_token(params, batch, head, row_of(r));
     q[r] = load_row_fragment(base.q.row(batch, head, rows[r].token), base.row_chunks);
   }
-  const bool describes = blockIdx.x % row_blocks == 0 && head % (base.heads / base.key_heads) == 0;
   RangeFinder ranges;
-  keys.for_each_stage([&](const ExactStage& stage, int first) {
+  keys.for_each_stage([&](const StreamStage& stage, int first) {
     if (describes) {
-      describe_tokens(keys, head, stage, first);
+      describe_tokens(keys, sample, stage, first);
       ranges.add(stage);
     }
     attend_stage(rows, q, stage, base.scale, first);

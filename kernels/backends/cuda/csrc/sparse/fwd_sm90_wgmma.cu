@@ -78,13 +78,15 @@ DEV void announce_block(const SparseParams& params, const SparseTile& tile, cons
   UNROLL
   for (int i = 0; i < BLOCK_M / 32; i++)
     tokens[i] = tile.token(params, 32 * i + lane);
-  // The producers run ahead of the consumers, so these queries are in the cache by the time they are needed.
+  // The producers run ahead of the consumers, so these queries and their sample rows are in the cache by the time they are needed.
   UNROLL
   for (int i = 0; i < BLOCK_M / 32; i++) {
     const char* row = params.base.q.row(tile.batch, tile.head, tokens[i]);
     prefetch_l2(row);
     if (params.base.row_chunks > 8) prefetch_l2(row + 128);
   }
+  const int group = min(tile.m_block * BLOCK_GROUPS + lane / 16, params.sampled_groups);
+  prefetch_l2((const char*)(params.sample_row(tile.head_index(params), group).out + lane % 16 * (HEAD_DIM / 16)));
   mbarrier_wait(pipeline.empty_barrier(), pipeline.phase ^ 1);
   UNROLL
   for (int i = 0; i < BLOCK_M / 32; i++)

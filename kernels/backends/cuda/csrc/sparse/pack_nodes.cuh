@@ -79,15 +79,22 @@ struct UnitFit {
   }
 };
 
+// What every unit needs of its head.
+struct HeadConstants {
+  Chunk queries[PROBES][ROW_CHUNKS + 4];  // the spare chunks spread them over the banks
+  Chunk k_mean[ROW_CHUNKS];
+  float2 v_scaling[HEAD_DIM];  // by channel: the mean, and the inverse of the scale
+  LoudList loud;
+  float inv_k_scale;
+};
+
 struct NodePacker {
   const SparseParams& params;
   NodeSummaries& summaries;
   int batch, head, node;
   PackedUnits packed;
   const ChannelStats& stats;
-  const HeadSample& sample;
-  const LoudList& loud;
-  const float2* v_scaling;  // by channel: the mean, and the inverse of the scale
+  const HeadConstants& constants;
 
   const int lane = threadIdx.x % 32;
   const int g = lane / 4;
@@ -106,8 +113,8 @@ struct NodePacker {
     const View& key_bias = params.base.key_bias;
     float bias = key_bias.data ? __ldg((const float*)key_bias.row(batch, head, token)) : 0;
     _Pragma("unroll 1")
-    for (int i = 0; i < loud.count; i++) {
-      if (loud.tokens[i] == token) bias = MINUS_INFINITY;
+    for (int i = 0; i < constants.loud.count; i++) {
+      if (constants.loud.tokens[i] == token) bias = MINUS_INFINITY;
     }
     return bias;
   }
@@ -145,8 +152,7 @@ struct NodePacker {
   }
 
   DEV UnitFit fit_summary(int unit, const RowFragment (&keys)[2], const float (&bias)[4]) const {
-    const RowFragment queries[2] = {load_row_fragment((const char*)sample.queries[opaque(g)], ROW_CHUNKS),
-                                    load_row_fragment((const char*)sample.queries[opaque(g) + 8], ROW_CHUNKS)};
+    const RowFragment queries[2] = {row_fragment(constants.queries[opaque(g)]), row_fragment(constants.queries[opaque(g) + 8])};
     float scores[2][4] = {};
     UNROLL
     for (int half = 0; half < 2; half++)
@@ -158,8 +164,8 @@ struct NodePacker {
   }
 
   DEV void pack_k(int unit, const RowFragment (&keys)[2], const UnitFit& fit) const {
-    const RowFragment mean = load_row_fragment((const char*)stats.k_mean + opaque(0), ROW_CHUNKS);
-    const float inv_scale = __fdividef(1.f, stats.k_scale);
+    const RowFragment mean = row_fragment(constants.k_mean + opaque(0));
+    const float inv_scale = constants.inv_k_scale;
     const float shares[2] = {fit.share_of_key(g), fit.share_of_key(g + 8)};
     float x[2][LANE_CHANNELS];
     float summary[LANE_CHANNELS];
@@ -204,7 +210,7 @@ struct NodePacker {
     float squares[4] = {};
     UNROLL
     for (int n = 0; n < HEAD_DIM / 8; n++) {
-      const float2 scaling = v_scaling[8 * n + opaque(g)];
+      const float2 scaling = constants.v_scaling[8 * n + opaque(g)];
       float x[4];
       UNROLL
       for (int i = 0; i < 4; i++) {
@@ -313,8 +319,7 @@ struct NodePacker {
 KERNEL(PACK_THREADS, 512 / PACK_THREADS)
 void pack_nodes(const __grid_constant__ SparseParams params) {
   __shared__ __align__(16) NodeSummaries summaries;
-  __shared__ float2 v_scaling[HEAD_DIM];
-  __shared__ LoudList loud;
+  __shared__ HeadConstants constants;
   const int key_heads = params.base.queries.count * params.base.key_heads;
   const int head_index = blockIdx.x % key_heads;
   const int batch = head_index / params.base.key_heads;
@@ -322,18 +327,22 @@ void pack_nodes(const __grid_constant__ SparseParams params) {
   const int node = blockIdx.x / key_heads;
   const ChannelStats& stats = params.base.channel_stats[head_index];
   const PackedUnits packed(params, batch, head);
-  const NodePacker packer = {params, summaries, batch, head, node, packed, stats, params.samples[head_index],
-                             loud,   v_scaling};
+  const NodePacker packer = {params, summaries, batch, head, node, packed, stats, constants};
 
   int token = packer.token(threadIdx.x / 32);
   packer.prefetch(params.base.k, token);
   if (threadIdx.x < HEAD_DIM) {
     const int channel = v_channel(threadIdx.x / 8, threadIdx.x % 8);
-    v_scaling[threadIdx.x] = {stats.v_mean[channel], 1.f / stats.v_scale[channel]};
+    constants.v_scaling[threadIdx.x] = {stats.v_mean[channel], 1.f / stats.v_scale[channel]};
   }
+  UNROLL
+  for (int i = threadIdx.x; i < PROBES * ROW_CHUNKS; i += PACK_THREADS)
+    constants.queries[i / ROW_CHUNKS][i % ROW_CHUNKS] = params.samples[head_index].queries[i / ROW_CHUNKS][i % ROW_CHUNKS];
+  copy_to_smem<PACK_THREADS>(constants.k_mean, (const Chunk(&)[ROW_CHUNKS])stats.k_mean);
+  constants.inv_k_scale = __fdividef(1.f, stats.k_scale);
   static_assert(PACK_THREADS > LOUD_CAPACITY, "PACK_THREADS must cover a LoudList");
   if (threadIdx.x <= LOUD_CAPACITY)
-    ((int*)&loud)[threadIdx.x] = ((const int*)&params.loud_tokens[head_index].list)[threadIdx.x];
+    ((int*)&constants.loud)[threadIdx.x] = ((const int*)&params.loud_tokens[head_index].list)[threadIdx.x];
   __syncthreads();
 
   _Pragma("unroll 1")

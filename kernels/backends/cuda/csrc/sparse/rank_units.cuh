@@ -158,7 +158,7 @@ DEV void centroid_lse(float (&lse_log2)[CENTROIDS][2], const SparseParams& param
   }
 }
 
-KERNEL(RANK_THREADS, 384 / RANK_THREADS)
+KERNEL(RANK_THREADS, 512 / RANK_THREADS)
 void rank_units(const __grid_constant__ SparseParams params) {
   __shared__ Chunk mean_queries[RANK_ROWS][ROW_CHUNKS];
   __shared__ int histograms[2 * MERIT_BINS];
