@@ -60,13 +60,14 @@ def test_one_very_bad_row_in_the_sample_does_not_stand_for_many(kernel):
     assert last_run().error == pytest.approx(float(head_errors(out, q, k, v)), rel=0.25)
 
 
-def clusters_with_lookups(tokens, lookups, kinds=32):
+def clusters_with_lookups(tokens, lookups, kinds=8):
     """Summaries serve all the queries but a few, which each look up a key of their own."""
     centres, values = torch.randn(2, kinds, 64)[:, torch.randint(kinds, (tokens,))]
-    q, k, v = (x + torch.randn(tokens, 64) / 50 for x in (centres, centres, values))
+    q, k, v = (x + torch.randn(tokens, 64) / 20 for x in (centres, centres, values))
     askers, answers = torch.randperm(tokens)[: 2 * lookups].view(2, -1)
-    k[answers], v[answers] = torch.randn(2, lookups, 64)
-    q[askers] = 1.5 * k[answers]
+    marks, v[answers] = torch.randn(2, lookups, 64)
+    k[answers] += marks / 2
+    q[askers] = 3 * marks
     return [x[None, None] for x in (q, k, v)]
 
 

@@ -34,12 +34,12 @@ class LoudTokens(NamedTuple):
         is_visible = (bias_log2 != -torch.inf)[:, None]
         k, v = (x[0, 0].float().where(is_visible, 0) for x in (head.k, head.v))
         centred_k, centred_v = ((x - x.sum(0) / is_visible.sum().clamp(min=1)) * is_visible for x in (k, v))
-        key_sizes = (centred_k @ hadamard(k.shape[1], k.device)).abs().amax(1)
-        flags = _stands_out(key_sizes, LOUD_KEY_RATIO, most)
-        flags |= _stands_out(centred_v.abs().amax(1), LOUD_VALUE_RATIO[pv], most)
+        rotated_k = centred_k @ hadamard(k.shape[1], k.device)
+        flags = _stands_out(rotated_k, LOUD_KEY_RATIO, most)
+        flags |= _stands_out(centred_v, LOUD_VALUE_RATIO[pv], most)
         left = is_visible[:, 0] & ~flags
         query_norm = abs(scale) * probes.square().sum(-1).mean().sqrt()
-        is_crowded = bool(left.any()) and _is_crowded(pv, key_sizes[left], v[left], query_norm)
+        is_crowded = bool(left.any()) and _is_crowded(pv, rotated_k[left], v[left], query_norm)
         flags = is_visible[:, 0] if is_crowded else flags
         return cls(flags, k[flags] * scale, v[flags], bias_log2[flags] * math.log(2), is_crowded)
 
@@ -57,12 +57,13 @@ def head_bias_log2(head: Inputs) -> Tensor:
     return head.k.new_zeros(head.k.shape[2], dtype=torch.float32) if bias is None else bias[0, 0]
 
 
-def _stands_out(sizes: Tensor, ratio: float, most: int) -> Tensor:
+def _stands_out(rows: Tensor, ratio: float, most: int) -> Tensor:
+    sizes = rows.abs().amax(1)
     return sizes > ratio * sizes.topk(most + 1).values[-1]
 
 
-def _is_crowded(pv: PV, key_sizes: Tensor, v: Tensor, query_norm: Tensor) -> bool:
-    value_sizes = (v - v.median(0).values).abs().amax(1)
+def _is_crowded(pv: PV, rotated_k: Tensor, v: Tensor, query_norm: Tensor) -> bool:
+    key_sizes, value_sizes = ((x - x.median(0).values).abs().amax(1) for x in (rotated_k, v))
     score_noise = query_norm * key_sizes.max() / 127 / (12 * v.shape[1]) ** 0.5
     by_keys = key_sizes.max() > CROWDED_KEY_RATIO * key_sizes.median() and score_noise > MAX_SCORE_NOISE
     by_values = value_sizes.max() > CROWDED_VALUE_FACTOR * LOUD_VALUE_RATIO[pv] * value_sizes.median()

@@ -27,7 +27,7 @@ from .summaries import fit_summaries
 PROBES = 16
 SAMPLE_TOKENS = 256
 SAMPLE_OUTLIER_RATIO = 8.0
-"""The kernels leave a value out of the sample's mean if it is this many times the usual size."""
+"""The kernels leave a key or a value out of the sample if it is this many times the usual size."""
 FIT_STEPS = 3
 """Odd, so that the iteration ends on the probes of the queries."""
 MIN_PIVOT = 1e-5

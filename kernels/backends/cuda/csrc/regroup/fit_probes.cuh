@@ -236,8 +236,8 @@ void fit_probes(const __grid_constant__ RegroupParams params) {
     const int heads = is_queries ? group_size : 1;
     const auto load_part = [&](int first) {
       load_sample(params, x, is_queries ? params.queries : params.keys, batch, key_head * heads, heads, first);
-      // A query that is not finite must spoil only its own row, and loud values must not move the mean.
-      if (operand != KEYS) drop_outliers(is_queries ? HUGE_FLOAT : SAMPLE_OUTLIER_RATIO);
+      // A query that is not finite must spoil only its own row, and loud tokens must not move the means.
+      drop_outliers(is_queries ? HUGE_FLOAT : SAMPLE_OUTLIER_RATIO);
     };
     load_part(SAMPLE_TOKENS - HELD_TOKENS);
     Chunk* rounded_mean = is_queries ? sample.of_queries.mean : operand == KEYS ? sample.of_keys.mean : sample.v_mean;
