@@ -119,6 +119,12 @@ def test_every_other_variant(variant):
     check_variant(variant)
 
 
+def test_every_kernel_first_waits_for_those_before_it():
+    starts = [x for text in programs.sources().values() for x in re.findall(rb"(?m)^KERNEL.*\s+void .*\s+(.*);", text)]
+    assert len(starts) >= len({name for variant in QUICK for name in variant.kernels})
+    assert set(starts) == {b"wait_for_earlier_kernels()"}
+
+
 def test_the_first_tier_has_every_program():
     assert {variant.source for variant in QUICK} == {name for name in programs.sources() if name.endswith(".cu")}
     assert set(QUICK) <= set(VARIANTS)

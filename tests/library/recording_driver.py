@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from attention_patch.kernels import dispatch
-from attention_patch.kernels.backends.cuda import backend, head_groups, linear, tiles
+from attention_patch.kernels.backends.cuda import backend, head_groups, linear, regroup, tiles
 from attention_patch.kernels.backends.cuda.jit import driver, programs
 from attention_patch.kernels.backends.cuda.params import (
     KvSumsParams,
@@ -58,7 +58,7 @@ class RecordingDriver(TorchFunctionMode):
         monkeypatch.setattr(driver, "current_stream", lambda _: STREAM)
         monkeypatch.setattr(machine, "nvrtc_version", lambda: (13, 0))
         monkeypatch.setattr(machine, "triton_version", lambda: None)
-        for module in (backend, head_groups, launcher, linear, sizes, tiles, machine, dispatch):
+        for module in (backend, head_groups, launcher, linear, regroup, sizes, tiles, machine, dispatch):
             monkeypatch.setattr(module, "card_of", lambda _: CARD)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -294,6 +294,7 @@ def _regroup_sizes(params, launch):
         "samples": params.batches * params.key_heads * _head_sample_bytes(launch.config.head_dim),
         "sketches": 32 * tokens,
         "binned": 8 * tokens,
+        "histograms": 1024 * (launch.ctas if params.parts > 1 and launch.kernel == "split_long_runs" else 1),
     }
 
 

@@ -135,7 +135,7 @@ def sparse_pass(selecting_ctas):
     return [("select_units", selecting_ctas, 256), ("sparse_fwd", 12, 384)]
 
 
-LONG_SORT = sorting(0, 20, (1, 512), (2, 320), (4, 160), (8, 96), (16, 64))
+LONG_SORT = sorting(0, 20, (1, 320), (2, 160), (4, 96), (8, 64), (16, 64))
 # On wgmma. Even work gets a persistent CTA on each of the 12 multiprocessors, and uneven work a CTA for each block.
 GRIDS = {
     "dense": [*packing(32, 256), ("attention_fwd", 12, 512)],
@@ -157,13 +157,13 @@ GRIDS = {
     ],
     "shared order": [
         ("fit_probes", 8, 128),
-        *sorting(8, 16, (4, 128), (8, 64)),
+        *sorting(8, 16, (4, 64), (8, 64)),
         *packing(32, 256, ("select_topk_blocks", 4, 256)),
         ("attention_fwd", 12, 384),
     ],
     "separate orders": [
         ("fit_probes", 8, 128),
-        *sorting(8, 16, (4, 128), (8, 64)),
+        *sorting(8, 16, (4, 64), (8, 64)),
         *sorting(8, 16, (8, 64)),
         *packing(64, 256, ("select_topk_blocks", 8, 256), threads=128),
         ("attention_fwd", 24, 256),
@@ -171,14 +171,14 @@ GRIDS = {
     "units": [*measuring(1, 256, 9), *LONG_SORT, *ranking(20, 3, 112, 3, 5000), *sparse_pass(5), *finishing(1, 5000)],
     "masked units": [
         *measuring(4, 1536, 1),
-        *sorting(0, 16, (4, 96), (8, 64)),
+        *sorting(0, 16, (4, 64), (8, 64)),
         *ranking(16, 8, 352, 8, 1000),
         *sparse_pass(6),
         *finishing(8, 1000),
     ],
     "units in separate orders": [
         *measuring(1, 512, 4),
-        *sorting(5, 9, (1, 288), (2, 160), (4, 96), (8, 64)),
+        *sorting(5, 9, (1, 160), (2, 96), (4, 64), (8, 64)),
         *sorting(2, 4, (2, 64)),
         *ranking(9, 4, 76, 2, 300),
         ("select_units", 1, 256),
@@ -187,7 +187,7 @@ GRIDS = {
     ],
     "max_error": [
         *measuring(2, 512, 2),
-        *sorting(0, 8, (2, 128), (4, 64)),
+        *sorting(0, 8, (2, 64), (4, 64)),
         *ranking(8, 2, 96, 2, 1000),
         *[*sparse_pass(2), *finishing(2, 1000)] * 3,
         ("attention_fwd", 12, 512),
@@ -195,8 +195,8 @@ GRIDS = {
     ],
     "max_error with a trial": [
         *measuring(1, 256, 2),
-        *sorting(2, 4, (1, 128), (2, 64)),
-        *sorting(24, 48, (1, 512), (2, 512), (4, 384), (8, 192), (16, 96), (32, 64)),
+        *sorting(2, 4, (1, 64), (2, 64)),
+        *sorting(24, 48, (12, 512), (12, 512), (2, 384), (4, 192), (8, 96), (16, 64), (32, 64)),
         *ranking(4, 2, 224, 6, 12288),
         *sparse_pass(12),
         ("measure_error", 1, 1024),

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from support import on_kernels_where
 
 from attention_patch.kernels.testing import fp64
 
@@ -109,3 +110,12 @@ def test_one_query_that_is_nan_leaves_the_other_rows_finite(kernel, options):
     q[0, 0, 632, 9] = torch.nan
     out = kernel(q, k, v, **{"mode": "sla", "sparsity": 0.5 * (options != {"mode": None})} | options)
     assert out[0, 0].isnan().any(1).nonzero().flatten().tolist() == [632]
+
+
+@on_kernels_where(lambda limits: limits.follows_order)
+def test_sharing_a_run_among_ctas_changes_nothing(kernel, monkeypatch):
+    q, k, v = kernel.normal(2, 1, 200, 5001, 64)
+    mask = torch.arange(5001, device=q.device) < q.new_tensor([5001, 200], dtype=torch.int32).view(2, 1, 1, 1)
+    alone = kernel.regrouped(q, k, v, mask).choices.key_order
+    monkeypatch.setattr("attention_patch.kernels.backends.cuda.regroup.MIN_SHARED_RUN", 0)
+    assert torch.equal(kernel.regrouped(q, k, v, mask).choices.key_order, alone)

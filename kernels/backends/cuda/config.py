@@ -38,8 +38,7 @@ SKETCH_BYTES = 2 * regroup.PROBES
 SEGMENT = 256
 """The tokens that one warp sorts in shared memory."""
 MIN_SPLIT_THREADS, MAX_SPLIT_THREADS = 64, 512
-SPLIT_BYTES_PER_THREAD = 32
-"""Of shared memory: each warp has a histogram."""
+HISTOGRAM_BYTES = 1024
 
 PV_IDS = {pv: index for index, pv in enumerate(PV)}
 FEATURE_MAP_IDS = {name: index for index, name in enumerate(FEATURE_MAPS)}
@@ -51,6 +50,10 @@ _FEATURE_MAP_DEFINES: Defines = {f"FEATURE_MAP_{name.upper()}": index for name, 
 
 def constants_of(module: ModuleType, *names: str) -> Defines:
     return {name: getattr(module, name) for name in names}
+
+
+def split_smem_bytes(threads: int) -> int:
+    return (threads // 32 + 2) * HISTOGRAM_BYTES
 
 
 def _input_defines(head_dim: int, bf16: bool, turing: bool) -> Defines:
@@ -270,7 +273,7 @@ class RegroupConfig:
         return {
             "fit_probes": self.held_tokens * (2 * self.head_dim + 16),
             "sketch_tokens": 0,
-            "split_long_runs": MAX_SPLIT_THREADS * SPLIT_BYTES_PER_THREAD,
+            "split_long_runs": split_smem_bytes(MAX_SPLIT_THREADS),
             "sort_segments": 0,
         }
 

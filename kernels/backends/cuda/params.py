@@ -147,9 +147,9 @@ class RegroupParams(ctypes.Structure):
         *_fields(View, "q", "k", "v"),
         *_fields(Tokens, "queries", "keys"),
         ("order", View),
-        *_fields(c_void_p, "samples", "sketches", "binned"),
+        *_fields(c_void_p, "samples", "sketches", "binned", "histograms"),
         *_fields(c_int, "batches", "heads", "key_heads", "row_chunks"),
-        *_fields(c_int, "sorts_queries", "sorts_keys", "level"),
+        *_fields(c_int, "sorts_queries", "sorts_keys", "level", "parts", "is_binned"),
     )
 
 

@@ -12,23 +12,28 @@ from ...call import tokens
 from ...call.blocks import BlockLayout
 from ...call.spec import CallSpec, Inputs
 from ...call.tokens import ceil_div
+from ...cards import card_of
 from ..base import Grouping
 from ..eager.regroup import arrange, shared_grouping
 from .config import (
+    HISTOGRAM_BYTES,
     MAX_SPLIT_THREADS,
     MIN_SPLIT_THREADS,
     SEGMENT,
     SKETCH_BYTES,
     SKETCH_THREADS,
     SKETCH_TOKENS,
-    SPLIT_BYTES_PER_THREAD,
     RegroupConfig,
+    split_smem_bytes,
 )
 from .jit import programs
 from .params import RegroupParams, Tokens, View, head_sample_bytes
 
-SPLIT_THREAD_TOKENS = 8
+SPLIT_THREAD_TOKENS = 16
 """Where a run is short enough for that."""
+MIN_SHARED_RUN = 12_000
+MAX_PARTS = 16
+"""From that length on, it pays to share a run among CTAs, which takes a second launch."""
 
 
 class Sample(NamedTuple):
@@ -46,6 +51,7 @@ class Regrouping:
         self._layout = layout
         self._config = config
         self._module = programs.module(config, spec.device.index)
+        self._multiprocessors = card_of(spec.device).multiprocessors
         self._fit_shape = config.fit_threads, config.kernels["fit_probes"]
         kernels = ["fit_probes", "sort_segments", *["sketch_tokens"] * sketches]
         if max(layout.queries.free_tokens, layout.keys.free_tokens) > SEGMENT:
@@ -89,7 +95,8 @@ class Regrouping:
         launch, all_heads = self._module.launch, params.batches * heads
         order = torch.empty(params.batches, heads, side.count, dtype=torch.int32, device=self._spec.device)
         binned = order.new_empty(order.numel(), 2)
-        params.order, params.binned = View.of(order), binned.data_ptr()
+        histograms = order.new_empty(self._multiprocessors * HISTOGRAM_BYTES // 4)
+        params.order, params.binned, params.histograms = View.of(order), binned.data_ptr(), histograms.data_ptr()
         is_sketched = sketches is not None
         sketches = order.new_empty(order.numel(), SKETCH_BYTES // 4) if sketches is None else sketches
         params.sketches = sketches.data_ptr()
@@ -97,11 +104,16 @@ class Regrouping:
             launch("sketch_tokens", params, stream, all_heads * ceil_div(side.count, SKETCH_TOKENS), SKETCH_THREADS)
         params.level = 0
         while SEGMENT << params.level < side.routed:
-            warps = ceil_div(side.routed >> params.level, 32 * SPLIT_THREAD_TOKENS)
-            threads = min(max(32 * warps, MIN_SPLIT_THREADS), MAX_SPLIT_THREADS)
-            launch(
-                "split_long_runs", params, stream, all_heads << params.level, threads, threads * SPLIT_BYTES_PER_THREAD
-            )
+            self._split(params, all_heads << params.level, side.routed >> params.level, stream)
             params.level += 1
         launch("sort_segments", params, stream, all_heads * ceil_div(side.count, SEGMENT), 32)
         return order
+
+    def _split(self, params: RegroupParams, runs: int, run_tokens: int, stream: int) -> None:
+        threads = 32 * ceil_div(run_tokens, 32 * SPLIT_THREAD_TOKENS)
+        threads = min(max(threads, MIN_SPLIT_THREADS), MAX_SPLIT_THREADS)
+        params.parts = min(max(self._multiprocessors // runs, 1), MAX_PARTS) if run_tokens >= MIN_SHARED_RUN else 1
+        shape = runs * params.parts, threads, split_smem_bytes(threads)
+        for is_binned in range(min(params.parts, 2)):
+            params.is_binned = is_binned
+            self._module.launch("split_long_runs", params, stream, *shape)

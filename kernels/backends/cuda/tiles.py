@@ -143,7 +143,9 @@ class TileLauncher:
             getattr(params, name).data += tensors[-1].data_ptr()
         for_stats = self._for_stats(params)
         for kernel, ctas, threads, smem_bytes in self._launches:
-            self._module.launch(kernel, for_stats if kernel in STATS_KERNELS else params, stream, ctas, threads, smem_bytes)
+            self._module.launch(
+                kernel, for_stats if kernel in STATS_KERNELS else params, stream, ctas, threads, smem_bytes
+            )
         return PackedTiles(self._attention, params, tensors, grouping)
 
     def _for_stats(self, params: Params) -> Params:

@@ -84,4 +84,4 @@ def cubin(program: Program) -> bytes:
 @functools.cache
 def module(program: Program, device_index: int) -> driver.Module:
     """The program on this device, which must be current."""
-    return driver.Module(cubin(program), program.kernels)
+    return driver.Module(cubin(program), program.kernels, is_dependent=program.sm == 90)

@@ -20,6 +20,7 @@ constexpr bool DEFERS_SUMS = WARPGROUPS == 3;
 
 KERNEL(THREADS, 1)
 void attention_fwd(const __grid_constant__ Params params) {
+  wait_for_earlier_kernels();
   const WorkTile work(params, blockIdx.x);
   if (work.is_empty(params)) return;
 

@@ -103,6 +103,7 @@ DEV void consumer(const Params& params) {
 
 KERNEL(THREADS, CTAS_PER_SM)
 void attention_fwd(const __grid_constant__ Params params) {
+  wait_for_earlier_kernels();
   Pipeline::init(128 * CONSUMERS);
 
   const int warp = warp_index();

@@ -9,6 +9,7 @@ constexpr int TOKENS_PER_STEP = KV_SUMS_THREADS / 4;
 
 KERNEL(KV_SUMS_THREADS, 512 / KV_SUMS_THREADS)
 void linear_kv_sums(const __grid_constant__ KvSumsParams params) {
+  wait_for_earlier_kernels();
   // The spare chunk spreads a column over the banks.
   __shared__ Chunk features[TOKENS_PER_STEP][ROW_CHUNKS + 1];
   __shared__ Chunk values[TOKENS_PER_STEP][ROW_CHUNKS + 1];

@@ -24,6 +24,7 @@ struct KvSumsParams {
 // A CTA takes a chunk of eight features of one head.
 KERNEL(KV_SUMS_THREADS)
 void linear_project_means(const __grid_constant__ KvSumsParams params) {
+  wait_for_earlier_kernels();
   __shared__ __align__(16) float means[8][HEAD_DIM];
   const i64 head = blockIdx.x / ROW_CHUNKS;
   const int chunk = blockIdx.x % ROW_CHUNKS;

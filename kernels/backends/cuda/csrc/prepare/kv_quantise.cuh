@@ -183,6 +183,7 @@ constexpr int QUANTISE_CTAS_PER_SM = 1024 / (HEAD_DIM / 64) / PREPARE_THREADS;
 // Two CTAs per tile, for K and for V. They run backwards, starting on what kv_tile_stats left in the cache.
 KERNEL(PREPARE_THREADS, QUANTISE_CTAS_PER_SM)
 void quantise_kv(const __grid_constant__ Params params) {
+  wait_for_earlier_kernels();
   const KeyTile tile(params, (gridDim.x - 1 - blockIdx.x) / 2);
   if (tile.remaining <= 0) return;
   if (blockIdx.x % 2) {
@@ -195,6 +196,7 @@ void quantise_kv(const __grid_constant__ Params params) {
 // The offset that the output gets back: V's mean, and the error that rounding put into it.
 KERNEL(PREPARE_THREADS)
 void compute_v_offsets(const __grid_constant__ Params params) {
+  wait_for_earlier_kernels();
   const ChannelIndex at(params);
   float error = 0;
   _Pragma("unroll 4")
@@ -213,6 +215,7 @@ void compute_v_offsets(const __grid_constant__ Params params) {
 // Summaries do not share the keys' rounding error, so they are centred on the offset that corrects for it.
 KERNEL(PREPARE_THREADS)
 void quantise_summaries(const __grid_constant__ Params params) {
+  wait_for_earlier_kernels();
   const int key_tiles = ceil_div(params.keys.tokens, BLOCK_N);
   const int index = blockIdx.x / 2 / params.key_heads;
   const int summary_tile = index % params.summary_tiles;

@@ -98,6 +98,7 @@ constexpr int STATS_CTAS_PER_SM = (HEAD_DIM == 64 ? 768 : HEAD_DIM == 128 ? 512 
 
 KERNEL(PREPARE_THREADS, STATS_CTAS_PER_SM)
 void kv_tile_stats(const __grid_constant__ Params params) {
+  wait_for_earlier_kernels();
   constexpr int ROW_STRIDE = PREPARE_THREADS / ROW_CHUNKS;
   constexpr int THREAD_ROWS = BLOCK_N / ROW_STRIDE;
   // The statistics before VISIBLE_KEYS are those that each channel has. After them comes V's mean with its outliers.
@@ -214,6 +215,7 @@ struct ChannelIndex {
 
 KERNEL(PREPARE_THREADS)
 void kv_channel_stats(const __grid_constant__ Params params) {
+  wait_for_earlier_kernels();
   const ChannelIndex at(params);
   float visible_keys = 0;
   float k_mean = 0;

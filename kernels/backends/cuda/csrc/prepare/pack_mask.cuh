@@ -75,6 +75,7 @@ struct MaskReader {
 
 KERNEL(MASK_THREADS, 2)
 void pack_mask(const __grid_constant__ MaskParams params) {
+  wait_for_earlier_kernels();
   __shared__ __align__(16) WarpBiases of_warps[MASK_THREADS / 32];
   WarpBiases& biases = of_warps[threadIdx.x / 32];
   const int tiles = ceil_div(params.keys, BLOCK_N);

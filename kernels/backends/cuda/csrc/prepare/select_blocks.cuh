@@ -83,6 +83,7 @@ DEV void warp_topk(const Params& params, const u32* radix_keys, int tiles, u32* 
 // A CTA serves up to one query block per warp, so that they share the reads of K's means.
 KERNEL(SELECT_THREADS, 2)
 void select_topk_blocks(const __grid_constant__ Params params) {
+  wait_for_earlier_kernels();
   __shared__ __align__(16) float query_sums[HEAD_DIM][SELECT_WARPS];
   extern __shared__ u32 radix_keys[];  // [query_blocks_per_cta][tiles]
   const int m_blocks = params.num_query_blocks();
@@ -128,6 +129,7 @@ void select_topk_blocks(const __grid_constant__ Params params) {
 // shows in part come last.
 KERNEL(SELECT_THREADS)
 void select_masked_blocks(const __grid_constant__ Params params) {
+  wait_for_earlier_kernels();
   const int m_blocks = params.num_query_blocks();
   const int warp = blockIdx.x * SELECT_WARPS + threadIdx.x / 32;
   const int m_block = warp % m_blocks;

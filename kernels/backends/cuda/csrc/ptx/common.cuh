@@ -27,6 +27,13 @@ constexpr float LOG2_E = 1.4426950409f;
 constexpr float HUGE_FLOAT = 3e38f;
 #define MINUS_INFINITY __uint_as_float(0xFF800000)
 
+// Every kernel starts with this. On Hopper it is launched while the one before it ends (jit/driver.py).
+DEV void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ == 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 DEV int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
 DEV float exp2_fast(float x) {

@@ -208,6 +208,7 @@ enum { VALUES, QUERIES, KEYS };
 
 KERNEL(FIT_THREADS, 1)
 void fit_probes(const __grid_constant__ RegroupParams params) {
+  wait_for_earlier_kernels();
   __shared__ __align__(16) Basis y, z;
   __shared__ float gram[PROBES][PROBES];
   __shared__ float mean[HEAD_DIM];

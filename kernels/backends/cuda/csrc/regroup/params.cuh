@@ -9,11 +9,13 @@ struct RegroupParams {
   HeadSample* samples;  // [batch][key heads]
   Sketch* sketches;     // [batch][sorted heads][tokens]
   uint2* binned;        // [batch][sorted heads][positions]: the token there, and its bin
+  int* histograms;      // [CTAs][bins], where runs have several parts
   int batches;
   int heads, key_heads;
   int row_chunks;
   int sorts_queries, sorts_keys;  // both, for one order that they share; neither, if only the means are wanted
   int level;                      // of the tree of splits
+  int parts, is_binned;           // of each run
 
   DEV const Tokens& sorted() const { return sorts_keys ? keys : queries; }
   DEV int sorted_heads() const { return sorts_keys ? key_heads : heads; }

@@ -6,6 +6,7 @@ static_assert(SKETCH_THREADS % 32 == 0, "SKETCH_THREADS must be whole warps");
 
 KERNEL(SKETCH_THREADS)
 void sketch_tokens(const __grid_constant__ RegroupParams params) {
+  wait_for_earlier_kernels();
   __shared__ Projection of_queries, of_keys;
   const HeadPart at(params);
   copy_to_smem<SKETCH_THREADS>(of_queries, at.sample->of_queries);

@@ -53,6 +53,7 @@ DEV void sort_runs(int (&keys)[LANE_KEYS], int run_lanes) {
 
 KERNEL(32, TURING ? 1 : 20)
 void sort_segments(const __grid_constant__ RegroupParams params) {
+  wait_for_earlier_kernels();
   __shared__ SharedSketches<SEGMENT> sketches;
   __shared__ u8 order[SEGMENT];
   __shared__ uint4 directions[SEGMENT / LEAF / 2][2];

@@ -1,5 +1,6 @@
 // One of the tree's upper levels, whose runs are whole segments of SEGMENT positions. Each run is split near its median
 // along its principal component. A CTA takes a run, and each of its warps a range of that.
+// Where the runs are too few to fill the card, a CTA takes a part of one. One launch then bins, and the next partitions.
 #pragma once
 #include "regroup/principal_component.cuh"
 
@@ -80,21 +81,22 @@ DEV void bin_range(const RegroupParams& params, const HeadPart& at, const Binnin
 struct Boundary {
   int bin = 0;
   int ties_to_left = 0;
-  int below_before = 0, tied_before = 0;  // in the earlier warps' ranges
+  int below_before = 0, tied_before = 0;  // in the earlier ranges
 
-  DEV Boundary(const Histogram* of_warps, int left_size) {
+  // The histograms are the earlier parts', each warp's, and the later parts'.
+  DEV Boundary(const Histogram* histograms, int left_size) {
     const int first_bin = threadIdx.x % 32 * LANE_BINS;
     int in_run[LANE_BINS] = {};
     int earlier[LANE_BINS];
     _Pragma("unroll 1")
-    for (int warp = 0; warp < blockDim.x / 32; warp++) {
+    for (int n = 0; n < blockDim.x / 32 + 2; n++) {
       __align__(16) int counts[LANE_BINS];
       UNROLL
       for (int i = 0; i < LANE_BINS / 4; i++)
-        ((uint4*)counts)[i] = ((const uint4*)(of_warps[warp] + first_bin))[i];
+        ((uint4*)counts)[i] = ((const uint4*)(histograms[n] + first_bin))[i];
       UNROLL
       for (int i = 0; i < LANE_BINS; i++) {
-        if (warp == threadIdx.x / 32) earlier[i] = in_run[i];
+        if (n == threadIdx.x / 32 + 1) earlier[i] = in_run[i];
         in_run[i] += counts[i];
       }
     }
@@ -146,16 +148,9 @@ DEV void partition_range(const HeadPart& at, const LongRun& run, Boundary bounda
   }
 }
 
-KERNEL(MAX_SPLIT_THREADS)
-void split_long_runs(const __grid_constant__ RegroupParams params) {
+DEV const Binning& fit_binning(const RegroupParams& params, const HeadPart& at, const LongRun& run) {
   __shared__ SharedSketches<SPLIT_SAMPLES> sample;
   __shared__ Binning binning;
-  const HeadPart at(params);
-  const LongRun run(at.num_sorted(params), params.level, at.index);
-  // The first level also fills the order, so there a single segment is split into nothing and itself.
-  if (run.end <= run.start || (params.level && run.middle == run.start)) return;
-  Histogram& histogram = dynamic_smem<Histogram>()[threadIdx.x / 32];
-
   static_assert(MIN_SPLIT_THREADS * TURN >= 2 * SPLIT_SAMPLES, "MIN_SPLIT_THREADS must load the sample in one turn");
   const auto sample_of = [](int i) { return (i * blockDim.x + threadIdx.x) / 2; };
   int tokens[TURN];
@@ -169,17 +164,59 @@ void split_long_runs(const __grid_constant__ RegroupParams params) {
     if (sample_of(i) < SPLIT_SAMPLES) sample.load_async(sample_of(i), threadIdx.x % 2, at.sketches[tokens[i]]);
   }
   cp_async_commit();
-  for (int bin = threadIdx.x % 32; bin < BINS; bin += 32)
-    histogram[bin] = 0;
   cp_async_wait<0>();
   __syncthreads();
   if (warp_index() == 0) binning.fit(sample);
   __syncthreads();
+  return binning;
+}
 
-  const int range = ceil_div(run.end - run.start, blockDim.x) * 32;
-  const int start = run.start + warp_index() * range;
+KERNEL(MAX_SPLIT_THREADS)
+void split_long_runs(const __grid_constant__ RegroupParams params) {
+  wait_for_earlier_kernels();
+  const HeadPart at(params);
+  const int part = at.index % params.parts;
+  const LongRun run(at.num_sorted(params), params.level, at.index / params.parts);
+  // The first level also fills the order, so there a single segment is split into nothing and itself.
+  if (run.end <= run.start || (params.level && run.middle == run.start)) return;
+  const int warps = blockDim.x / 32;
+  const int range = ceil_div(run.end - run.start, params.parts * blockDim.x) * 32;
+  const int start = run.start + (part * warps + warp_index()) * range;
   const int end = min(start + range, run.end);
-  bin_range(params, at, binning, start, end, histogram);
+  Histogram* histograms = dynamic_smem<Histogram>();
+  Histogram& histogram = histograms[threadIdx.x / 32 + 1];
+  const auto of_part = [&](int n) {
+    return params.histograms + (blockIdx.x + (n - part) * params.batches * params.sorted_heads()) * BINS;
+  };
+
+  for (int bin = threadIdx.x % 32; bin < BINS; bin += 32)
+    histogram[bin] = 0;
+  __syncwarp();
+  if (!params.is_binned) bin_range(params, at, fit_binning(params, at, run), start, end, histogram);
+  _Pragma("unroll 8")
+  for (int position = start + threadIdx.x % 32; position < end && params.is_binned; position += 32)
+    atomicAdd(histogram + at.binned[position].y, 1);
+  for (int bin = threadIdx.x; bin < BINS; bin += blockDim.x) {
+    int earlier = 0;
+    int later = 0;
+    _Pragma("unroll 8")
+    for (int n = 0; n < params.parts * params.is_binned; n++) {
+      const int count = of_part(n)[bin];
+      earlier += n < part ? count : 0;
+      later += n > part ? count : 0;
+    }
+    histograms[0][bin] = earlier;
+    histograms[warps + 1][bin] = later;
+  }
   __syncthreads();
-  partition_range(at, run, Boundary(dynamic_smem<Histogram>(), run.middle - run.start), start, end);
+  if (params.parts == 1 || params.is_binned) {
+    partition_range(at, run, Boundary(histograms, run.middle - run.start), start, end);
+    return;
+  }
+  for (int bin = threadIdx.x; bin < BINS; bin += blockDim.x) {
+    int count = 0;
+    for (int warp = 0; warp < warps; warp++)
+      count += histograms[warp + 1][bin];
+    of_part(part)[bin] = count;
+  }
 }

@@ -62,6 +62,7 @@ struct StoredRow {
 
 KERNEL(EXACT_THREADS, EXACT_CTAS_PER_SM)
 void add_loud_tokens(const __grid_constant__ SparseParams params) {
+  wait_for_earlier_kernels();
   __shared__ ExactStage stages[LOUD_STAGES];
   const Params& base = params.base;
   const int head_index = blockIdx.x % params.num_heads();

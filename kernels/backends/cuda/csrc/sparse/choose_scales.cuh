@@ -138,6 +138,7 @@ DEV HeadState first_state(const SparseParams& params, int head_index) {
 
 KERNEL(SCALE_THREADS)
 void choose_scales(const __grid_constant__ SparseParams params) {
+  wait_for_earlier_kernels();
   __shared__ float scaled_query_norm;
   const int group_size = params.base.heads / params.base.key_heads;
   const i64 first_head = (i64)blockIdx.x * group_size;

@@ -7,6 +7,7 @@
 
 KERNEL(EXACT_THREADS, EXACT_CTAS_PER_SM)
 void attend_crowded_heads(const __grid_constant__ SparseParams params) {
+  wait_for_earlier_kernels();
   const Params& base = params.base;
   if (!params.any_head([](const HeadState& state) { return state.is_crowded; })) return;
   _Pragma("unroll 1")

@@ -100,6 +100,7 @@ struct RangeFinder {
 
 KERNEL(EXACT_THREADS, EXACT_CTAS_PER_SM)
 void attend_exact_rows(const __grid_constant__ SparseParams params) {
+  wait_for_earlier_kernels();
   const Params& base = params.base;
   const int row_blocks = params.num_exact_rows / EXACT_ROWS;
   const int head_index = blockIdx.x / row_blocks % params.num_heads();

@@ -17,6 +17,7 @@ DEV LaneRows lane_rows(const SparseParams& params, const SparseTile& tile) {
 
 KERNEL(THREADS, 1)
 void sparse_fwd(const __grid_constant__ SparseParams params) {
+  wait_for_earlier_kernels();
   const SparseTile tile = SparseTile::at(params, blockIdx.x);
   if (tile.is_skipped(params)) return;
 

@@ -267,6 +267,7 @@ DEV void consumer(const SparseParams& params) {
 
 KERNEL(THREADS, 1)
 void sparse_fwd(const __grid_constant__ SparseParams params) {
+  wait_for_earlier_kernels();
   Pipeline::init(128 * BLOCK_GROUPS);
 
   if (warp_index() >= 4 * BLOCK_GROUPS) {

@@ -143,6 +143,7 @@ DEV float sample_row_error(const SparseParams& params) {
 
 KERNEL(MEASURE_THREADS)
 void measure_error(const __grid_constant__ SparseParams params) {
+  wait_for_earlier_kernels();
   HeadState state = params.states[blockIdx.x];
   if (!state.ends_in(params.phase)) return;
   const bool is_sparse = params.phase != DENSE_PASS && !state.is_crowded;

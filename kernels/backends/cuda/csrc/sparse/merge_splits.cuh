@@ -4,6 +4,7 @@
 
 KERNEL(MERGE_THREADS)
 void merge_splits(const __grid_constant__ MergeParams params) {
+  wait_for_earlier_kernels();
   const int row = blockIdx.x * (MERGE_THREADS / 32) + threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
   if (row >= params.rows) return;

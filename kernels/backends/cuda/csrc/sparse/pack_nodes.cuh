@@ -318,6 +318,7 @@ struct NodePacker {
 
 KERNEL(PACK_THREADS, 512 / PACK_THREADS)
 void pack_nodes(const __grid_constant__ SparseParams params) {
+  wait_for_earlier_kernels();
   __shared__ __align__(16) NodeSummaries summaries;
   __shared__ HeadConstants constants;
   const int key_heads = params.base.queries.count * params.base.key_heads;

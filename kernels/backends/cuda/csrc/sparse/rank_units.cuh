@@ -160,6 +160,7 @@ DEV void centroid_lse(float (&lse_log2)[CENTROIDS][2], const SparseParams& param
 
 KERNEL(RANK_THREADS, 512 / RANK_THREADS)
 void rank_units(const __grid_constant__ SparseParams params) {
+  wait_for_earlier_kernels();
   __shared__ Chunk mean_queries[RANK_ROWS][ROW_CHUNKS];
   __shared__ int histograms[2 * MERIT_BINS];
   const Params& base = params.base;

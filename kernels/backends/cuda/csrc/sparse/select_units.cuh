@@ -143,6 +143,7 @@ struct ListWriter {
 
 KERNEL(SELECT_THREADS)
 void select_units(const __grid_constant__ SparseParams params) {
+  wait_for_earlier_kernels();
   const int lane = threadIdx.x % 32;
   const i64 warp = (i64)blockIdx.x * (SELECT_THREADS / 32) + threadIdx.x / 32;
   const int head_index = warp / params.routed_blocks;
