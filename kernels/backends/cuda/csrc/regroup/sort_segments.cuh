@@ -51,7 +51,7 @@ DEV void sort_runs(int (&keys)[LANE_KEYS], int run_lanes) {
   }
 }
 
-KERNEL(32, TURING ? 1 : 20)
+KERNEL(32)
 void sort_segments(const __grid_constant__ RegroupParams params) {
   wait_for_earlier_kernels();
   __shared__ SharedSketches<SEGMENT> sketches;

@@ -1,6 +1,7 @@
 // One of the tree's upper levels, whose runs are whole segments of SEGMENT positions. Each run is split near its median
 // along its principal component. A CTA takes a run, and each of its warps a range of that.
-// Where the runs are too few to fill the card, a CTA takes a part of one. One launch then bins, and the next partitions.
+// Where the runs are too few to fill the card, a CTA takes a part of one. One launch then bins, and the next
+// partitions.
 #pragma once
 #include "regroup/principal_component.cuh"
 

@@ -110,7 +110,8 @@ void attend_exact_rows(const __grid_constant__ SparseParams params) {
   const int first_key = split * params.exact_split_keys;
   const int end_key = min(first_key + params.exact_split_keys, base.keys.tokens);
   const bool describes = blockIdx.x % row_blocks == 0 && head % (base.heads / base.key_heads) == 0;
-  const KeyStream keys = {params, batch, base.key_head(head), first_key, end_key, describes && params.sketches ? head : -1};
+  const KeyStream keys = {params,    batch,   base.key_head(head),
+                          first_key, end_key, describes && params.sketches ? head : -1};
   __shared__ SharedSample sample;
   copy_to_smem<EXACT_THREADS>(sample, (const SharedSample&)params.samples[params.key_head_index(batch, keys.key_head)]);
   const auto row_of = [&](int r) {

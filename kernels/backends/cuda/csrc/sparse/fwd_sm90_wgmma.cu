@@ -78,7 +78,8 @@ DEV void announce_block(const SparseParams& params, const SparseTile& tile, cons
   UNROLL
   for (int i = 0; i < BLOCK_M / 32; i++)
     tokens[i] = tile.token(params, 32 * i + lane);
-  // The producers run ahead of the consumers, so these queries and their sample rows are in the cache by the time they are needed.
+  // The producers run ahead of the consumers, so these queries and their sample rows are in the cache by the time they
+  // are needed.
   UNROLL
   for (int i = 0; i < BLOCK_M / 32; i++) {
     const char* row = params.base.q.row(tile.batch, tile.head, tokens[i]);

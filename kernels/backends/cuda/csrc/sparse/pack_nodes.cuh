@@ -152,7 +152,8 @@ struct NodePacker {
   }
 
   DEV UnitFit fit_summary(int unit, const RowFragment (&keys)[2], const float (&bias)[4]) const {
-    const RowFragment queries[2] = {row_fragment(constants.queries[opaque(g)]), row_fragment(constants.queries[opaque(g) + 8])};
+    const RowFragment queries[2] = {row_fragment(constants.queries[opaque(g)]),
+                                    row_fragment(constants.queries[opaque(g) + 8])};
     float scores[2][4] = {};
     UNROLL
     for (int half = 0; half < 2; half++)
@@ -338,7 +339,8 @@ void pack_nodes(const __grid_constant__ SparseParams params) {
   }
   UNROLL
   for (int i = threadIdx.x; i < PROBES * ROW_CHUNKS; i += PACK_THREADS)
-    constants.queries[i / ROW_CHUNKS][i % ROW_CHUNKS] = params.samples[head_index].queries[i / ROW_CHUNKS][i % ROW_CHUNKS];
+    constants.queries[i / ROW_CHUNKS][i % ROW_CHUNKS] =
+        params.samples[head_index].queries[i / ROW_CHUNKS][i % ROW_CHUNKS];
   copy_to_smem<PACK_THREADS>(constants.k_mean, (const Chunk(&)[ROW_CHUNKS])stats.k_mean);
   constants.inv_k_scale = __fdividef(1.f, stats.k_scale);
   static_assert(PACK_THREADS > LOUD_CAPACITY, "PACK_THREADS must cover a LoudList");

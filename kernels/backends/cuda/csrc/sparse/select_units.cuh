@@ -166,7 +166,8 @@ void select_units(const __grid_constant__ SparseParams params) {
                                counted_blocks * fmaxf(OPENED_FACTOR * sqrtf(share) * nodes, MIN_OPENED));
   const float budgets = params.max_error ? 1 : MAX_BLOCK_BUDGETS * share;
   const float most_units = fminf(ceilf(budgets * routed_units), params.max_block_units);
-  const float wanted_units = fminf(of_units.wanted([&](int least) { return merits.count_units(least, 0); }), most_units);
+  const float wanted_units =
+      fminf(of_units.wanted([&](int least) { return merits.count_units(least, 0); }), most_units);
   const float wanted_nodes = of_nodes.wanted([&](int least) { return merits.count_nodes(least << NODE_BITS); });
 
   // Step 2: open the best nodes. Rounding by a fraction that differs between blocks keeps the head's total.
