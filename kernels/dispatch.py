@@ -16,7 +16,7 @@ from .backends import BACKENDS, TRAINED
 from .backends.base import Executable, Pending, Plan, Prepared
 from .call.spec import CallSpec, Inputs
 from .cards import PV, card_of
-from .errors import KernelError, recover_memory, is_out_of_memory
+from .errors import KernelError, is_out_of_memory, recover_memory
 from .planner.machine import BACKEND_VARIABLE, disabled_kernels
 from .planner.plan import Refusal, plan, plan_unquantised
 from .record import Measurement, Run, record

@@ -18,7 +18,7 @@ import torch
 
 from ..call.spec import CallSpec
 from ..cards import PV, card_of
-from ..errors import KernelError, recover_memory, is_out_of_memory
+from ..errors import KernelError, is_out_of_memory, recover_memory
 from ..planner.machine import Machine, machine_of
 from ..planner.plan import kernels_to_time
 from ..planner.timings import NEAR_TIE, KernelName, Timings, winner

@@ -124,7 +124,7 @@ def test_two_samplers_are_sparse_on_the_same_steps_as_one(comfyui, shift_first):
 def test_only_the_required_inputs(comfyui):
     nodes = workflow(VIDEO, mode="sla")
     nodes[wan.PATCH]["inputs"] = {"model": [wan.LOADER, 0], "mode": "sla", "sparsity": 0.5}
-    assert calls_of(wan.sample(comfyui, nodes), f"sla on {BACKEND}") == SIZE.layers
+    assert calls_of(wan.sample(comfyui, nodes), f"sla on {BACKEND}") == 2 * SIZE.layers
 
 
 def test_the_patch_does_not_outlive_its_node(comfyui, plain):

@@ -34,7 +34,7 @@ def test_its_errors_are_those_of_the_patch_itself(comfyui):
     assert list(rows) == [NO_PATCH, *CANDIDATES] and all(row["milliseconds"] > 0 for row in rows.values())
     for name, patch in (("sage2", {}), ("int8", {}), ("sla 0.5", {"sparsity": 0.5}), ("sla 0.9", {"sparsity": 0.9})):
         mode = name.split()[0]
-        q, k, v, out, _ = witness(comfyui, wan.workflow(VIDEO, mode=mode, sparse_start=0, **patch))[0]
+        q, k, v, out, _ = witness(comfyui, wan.workflow(VIDEO, mode=mode, max_error=0.3, **patch))[0]
         assert rows[name]["error"] == pytest.approx(fp64.error(out, fp64.attention(q, k, v)), rel=0.1)
         assert rows[name]["kernels"] == [f"{mode} on {BACKEND}"]
     assert max(rows[name]["error"] for name in (NO_PATCH, "dense")) < 0.003

@@ -235,7 +235,9 @@ def test_beside_another_cache_it_stands_down(comfyui, cache, after):
 
 def test_with_sla_the_slider_is_the_mean_over_the_passes(comfyui):
     comfyui.run(
-        render.workflow(replace(CLIP, frames=4, pixels=64, cfg=1), mode="sla", sparsity=0.7, forecast=0.7, strict=True)
+        render.workflow(
+            replace(CLIP, frames=4, pixels=64, cfg=1), mode="sla", sparsity=0.7, forecast=0.7, strict=True, max_error=0
+        )
     )
     facts = report(comfyui)
     assert len(facts["forecast"]["real_steps"]) <= 13 and f"sla on {BACKEND}" in {x["kernel"] for x in facts["kernels"]}

@@ -128,7 +128,7 @@ def test_blocks_are_not_counted_by_calls(comfyui, family, dense_blocks, dense_ca
 
 @pytest.mark.parametrize("family", WITH_REFERENCES)
 def test_sparse_references_leave_only_text_and_audio_exact(comfyui, family):
-    calls = one_step(comfyui, family, referring=True, references="sparse", skipped="auto", regroup=True)
+    calls = one_step(comfyui, family, referring=True, references="sparse", skipped="auto", regroup=True, max_error=0)
     q, k, v, out, mask = next(call for call in calls if 700 < call.q.shape[2] == call.k.shape[2] != 800)
     exact = fp64.attention(q, k, v, bias=mask)
     # Z-Image pads two captions and two sets of SigLIP tokens to 32 each, and its picture by 20.

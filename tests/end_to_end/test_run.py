@@ -41,7 +41,7 @@ def test_it_shows_progress_saves_the_outputs_and_prints_the_report(run, tmp_path
     nodes = patched()
     code, out, err = run(nodes, "--mode", "SLA", "--sparsity", "0.5")
     assert code == 0 and "KSampler [" + "#" * 30 + "] 2/2" in err
-    assert f"sla on {BACKEND} x 1" in out and "sparsity 0.600, measured error 0." in out
+    assert f"sla on {BACKEND} x 2" in out and "sparsity 0.494, measured error 0." in out
     (saved,) = (tmp_path / "output").iterdir()
     assert saved.name in out and load_file(saved)["latent_tensor"].shape == (1, 16, 5, 16, 16)
     code, out, _ = run(nodes, "--mode", "sla", "--sparsity", "0.5")

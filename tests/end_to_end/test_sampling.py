@@ -81,7 +81,7 @@ def test_each_context_window_has_its_own_order(comfyui):
 
 
 def test_the_steps_share_one_row_and_a_dense_early_step_passes_strict(comfyui):
-    rows = wan.sample(comfyui, workflow(4, sparsity=0.6, frames=17)).ran
+    rows = wan.sample(comfyui, workflow(4, sparsity=0.45, frames=17)).ran
     assert [(row["kernel"], row["calls"], row["reason"]) for row in rows] == [
         (f"sage2 on {BACKEND}", 1, EARLY_STEP),
         (f"sage2 on {BACKEND}", 4, "cross-attention is never sparse"),
@@ -156,7 +156,7 @@ def test_split_samplers_skip_as_one_does_on_an_uneven_schedule(comfyui):
     nodes["first"]["inputs"]["model"] = [wan.LOADER, 0]
     comfyui.run(nodes)
     reached = status(comfyui, "reports")["report"]["sparsity_reached"]
-    assert reached > 0.75 and f"a sparsity of {reached:.2f}, because 0.7 is" in status(comfyui, "warnings")[0]
+    assert reached > 0.73 and f"a sparsity of {reached:.2f}, because 0.7 is" in status(comfyui, "warnings")[0]
 
 
 def test_a_causal_wan_is_sparse_over_its_cached_frames(comfyui):

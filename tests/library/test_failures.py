@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import weakref
 from unittest import mock
 
 import pytest
@@ -66,6 +67,20 @@ def test_the_fallback_keeps_the_mask(monkeypatch, error):
     assert "memory" in last_run().reason
     with pytest.raises(error, match="out of memory"):
         attention(q, k, v, mode="sage2", strict=True)
+
+
+def test_the_scratch_space_is_given_back_before_the_fallback_runs(monkeypatch):
+    def fail(*_):
+        scratch = torch.empty(1)
+        events.append(weakref.ref(scratch))
+        raise torch.cuda.OutOfMemoryError
+
+    events = []
+    monkeypatch.setenv("ATTENTION_PATCH_BACKEND", "reference")
+    monkeypatch.setattr(reference, "attend", fail)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append(events[-1]() is None))
+    attention(*normal(1, 2, 100, 300, 64), mode="sage2")
+    assert events[1:] == [True] and last_run().mode == "dense"
 
 
 FEATURES = [{}, {"sequences": True}, {"skipped": "drop"}, {"skipped": "summarize"}]

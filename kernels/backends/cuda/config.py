@@ -280,10 +280,9 @@ class RegroupConfig:
     @property
     def defines(self) -> Defines:
         method = ("PROBES", "SAMPLE_TOKENS", "FIT_STEPS", "MIN_PIVOT", "QUERY_WEIGHT", "SKETCH_STEPS")
-        method += ("SAMPLE_OUTLIER_RATIO",)
         return {
             **_input_defines(self.head_dim, self.bf16, self.turing),
-            **constants_of(regroup, *method, "SPLIT_SAMPLES", "SQUARINGS", "LEAF"),
+            **constants_of(regroup, *method, "SPLIT_SAMPLES", "SQUARINGS", "LEAF", "SAMPLE_OUTLIER_RATIO"),
             "FIT_THREADS": self.fit_threads,
             "HELD_TOKENS": self.held_tokens,
             "FIT_SMEM_BYTES": self.kernels["fit_probes"],

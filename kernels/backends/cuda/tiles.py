@@ -24,7 +24,7 @@ from .scratch import Scratch
 
 STATS_STRIDE = 7
 MIN_SAMPLED_KEYS = 4096
-"""From here on, the means and the channels' scales may come from one key in so many. Each tile has its own scale too."""
+"""From here on, the means and the channels' scales may come from one key in so many. Each tile also has a scale."""
 STATS_KERNELS = ("kv_tile_stats", "kv_channel_stats")
 
 

@@ -17,6 +17,7 @@ from ...call.spec import Inputs
 from ...call.units import CROWDED_KEY_RATIO, CROWDED_VALUE_FACTOR, LOUD_KEY_RATIO, MAX_SCORE_NOISE
 from ...cards import PV
 from ..arithmetic import LOUD_VALUE_RATIO
+from .regroup import SAMPLE_OUTLIER_RATIO
 from .rounding import hadamard
 
 
@@ -34,12 +35,12 @@ class LoudTokens(NamedTuple):
         is_visible = (bias_log2 != -torch.inf)[:, None]
         k, v = (x[0, 0].float().where(is_visible, 0) for x in (head.k, head.v))
         centred_k, centred_v = ((x - x.sum(0) / is_visible.sum().clamp(min=1)) * is_visible for x in (k, v))
-        rotated_k = centred_k @ hadamard(k.shape[1], k.device)
-        flags = _stands_out(rotated_k, LOUD_KEY_RATIO, most)
+        rotation = hadamard(k.shape[1], k.device)
+        flags = _stands_out(centred_k @ rotation, LOUD_KEY_RATIO, most)
         flags |= _stands_out(centred_v, LOUD_VALUE_RATIO[pv], most)
         left = is_visible[:, 0] & ~flags
         query_norm = abs(scale) * probes.square().sum(-1).mean().sqrt()
-        is_crowded = bool(left.any()) and _is_crowded(pv, rotated_k[left], v[left], query_norm)
+        is_crowded = bool(left.any()) and _is_crowded(pv, k[left] @ rotation, v[left], query_norm)
         flags = is_visible[:, 0] if is_crowded else flags
         return cls(flags, k[flags] * scale, v[flags], bias_log2[flags] * math.log(2), is_crowded)
 
@@ -62,8 +63,14 @@ def _stands_out(rows: Tensor, ratio: float, most: int) -> Tensor:
     return sizes > ratio * sizes.topk(most + 1).values[-1]
 
 
+def _usual_mean(rows: Tensor) -> Tensor:
+    sizes = rows.abs().amax(1)
+    is_usual = sizes <= SAMPLE_OUTLIER_RATIO * sizes[sizes > 0].log().mean().exp()
+    return rows.where(is_usual[:, None], 0).mean(0)
+
+
 def _is_crowded(pv: PV, rotated_k: Tensor, v: Tensor, query_norm: Tensor) -> bool:
-    key_sizes, value_sizes = ((x - x.median(0).values).abs().amax(1) for x in (rotated_k, v))
+    key_sizes, value_sizes = ((x - _usual_mean(x)).abs().amax(1) for x in (rotated_k, v))
     score_noise = query_norm * key_sizes.max() / 127 / (12 * v.shape[1]) ** 0.5
     by_keys = key_sizes.max() > CROWDED_KEY_RATIO * key_sizes.median() and score_noise > MAX_SCORE_NOISE
     by_values = value_sizes.max() > CROWDED_VALUE_FACTOR * LOUD_VALUE_RATIO[pv] * value_sizes.median()

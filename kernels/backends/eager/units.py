@@ -6,8 +6,8 @@
    exact. The rest of their nodes, and of the next worst, get fine summaries, and all other nodes their coarse one.
 4. One row of each 64 also attends to every key. Part of its error is taken off all 64.
 5. A few tokens may be too large for the scales that a head's units share. They are added afterwards (loud_tokens.py).
-6. A few other rows are computed exactly, and give the head's error. With `max_error`, a head that passes it runs again
-   with a larger budget, and at last with every key.
+6. A few other rows are computed exactly. With the odd rows, which lie farthest from their centroids, they give the
+   head's error. With `max_error`, a head that passes it runs again with a larger budget, and at last with every key.
 """
 
 from __future__ import annotations
