@@ -11,26 +11,27 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ..kernels.call.units import AIMED_ERROR, ERROR_EXPONENT, MAX_SPARSE_SHARE
+from ..kernels.call.units import AIMED_ERROR, ERROR_EXPONENT, MAX_SPARSE_SHARE, least_share
 
 EXPONENT = 0.65
 """A head's share follows this power of its difficulty. 1 / (1 + ERROR_EXPONENT) would make the errors' sum least."""
 LEAST, MOST = 1 / 8, 3
 """As multiples of the mean."""
-FACTORS = 512
+FACTORS = 1024
 """What the limits cut off goes to the other heads. Of so many factors, the one that comes nearest the mean is taken."""
 
 
-def spread(difficulties: Tensor, mean: float, max_error: float) -> Tensor:
+def spread(difficulties: Tensor, mean: float, max_error: float, least: float = 0) -> Tensor:
     """(batch, heads) to the same. What a head needs to keep `max_error` comes on top of the mean."""
     difficulties = difficulties.nan_to_num(1, posinf=1).clamp(min=1e-6)
-    most = max(mean, min(MOST * mean, MAX_SPARSE_SHARE))
+    mean = max(mean, least)
+    least, most = max(least, LEAST * mean), max(mean, min(MOST * mean, MAX_SPARSE_SHARE))
     weights = difficulties**EXPONENT
     weights = (weights / weights.mean(1, keepdim=True)).clamp(min=0.01)
-    factors = torch.logspace(-0.1, 2, FACTORS, device=weights.device)[:, None, None]
-    tries = (mean * factors * weights).clamp(LEAST * mean, most)
+    factors = torch.logspace(-1, 2, FACTORS, device=weights.device)[:, None, None]
+    tries = (mean * factors * weights).clamp(least, most)
     shares = tries.take_along_dim((tries.mean(2, keepdim=True) - mean).abs().argmin(0, keepdim=True), 0)[0]
-    shares = (shares * (mean / shares.mean(1, keepdim=True))).clamp(max=most)
+    shares = (shares * (mean / shares.mean(1, keepdim=True))).clamp(least, most)
     if not max_error:
         return shares
     needed = (difficulties / (AIMED_ERROR * max_error)) ** (1 / ERROR_EXPONENT)
@@ -47,14 +48,14 @@ class HeadShares:
         self._mean, self._max_error = mean, max_error
         self._by_batch: dict[int, dict[Hashable, Tensor]] = {}
 
-    def of(self, call: Hashable, batch: int) -> Tensor | None:
+    def of(self, call: Hashable, batch: int, keys: int) -> Tensor | None:
         """As `Inputs.head_shares`."""
         if call not in self._earlier:
             return None
         if batch not in self._by_batch:
             # In a batch of another size, nothing says which item is which.
             calls = [x if len(x) == batch else x.amax(0).expand(batch, -1) for x in self._earlier.values()]
-            shares = spread(torch.cat(calls, 1), self._mean, self._max_error)[..., None]
+            shares = spread(torch.cat(calls, 1), self._mean, self._max_error, least_share(keys))[..., None]
             parts = shares.split([x.shape[1] for x in calls], 1)
             self._by_batch[batch] = dict(zip(self._earlier, parts, strict=True))
         return self._by_batch[batch][call]

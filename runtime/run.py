@@ -153,7 +153,7 @@ class SamplingRun:
             if model_pass.head_shares:
                 heads_key = device, video.block, video.call, q.shape[1]
                 with call.lasting():
-                    head_shares = model_pass.head_shares.of(heads_key, len(q))
+                    head_shares = model_pass.head_shares.of(heads_key, len(q), k.shape[2])
         kind = request.kind, sparsity, order is None
         # Only once a kernel has taken such a call, and before this one frees K and V.
         row = stats.uncompared_row(kind) if self.measures_speed_up and stats is self.stats else None

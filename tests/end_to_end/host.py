@@ -21,6 +21,8 @@ from tools.comfyui import wan
 from tools.comfyui.server import ComfyUI
 
 BACKEND = "wgmma" if HAS_HOPPER else "reference"
+ROUNDING = 0.02 * torch.cuda.is_available()
+"""On a card, how ComfyUI rounds depends on how it loaded the weights, and a backward pass does not repeat."""
 SHARED_SIZE = wan.Size(dim=128, ffn=8, layers=1)
 """Of the Wan in the shared servers."""
 ON_SERVER = {name: pytest.mark.xdist_group(name) for name in ("crowded", "pinned", "newest")}

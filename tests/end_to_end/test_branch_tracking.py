@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from host import PROJ_L, insert, needs, status, store, weights_with_branches, witness
+from host import PROJ_L, ROUNDING, insert, needs, status, store, weights_with_branches, witness
 from model_graphs import (
     SIZE,
     assert_same_branch,
@@ -175,6 +175,7 @@ def test_a_merge_with_a_lora_samples_with_their_branch(comfyui):
     assert_samples_with(comfyui, sampling(merged, **AS_TRAINED), expected)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the CPU can stand for two cards")
 def test_a_lora_after_the_patch_samples_with_its_branch_on_two_cards(comfyui):
     needs(comfyui, "0.30.0")
     nodes = sampling(ours(P), **AS_TRAINED)
@@ -199,7 +200,7 @@ def test_a_lost_branch_stops_only_a_workflow_that_has_our_nodes(comfyui):
             comfyui.run(sampling(stock(name), mode="sla"))
     models = stock(A), stock(pickled), lora(stock(A), lora_file(comfyui))
     first, *others = (wan.sample(comfyui, sampling(model)).latent for model in models)
-    assert all(torch.equal(first, other) for other in others)
+    assert max(fp64.error(other, first.double()) for other in others) <= ROUNDING
 
 
 @pytest.mark.parametrize(

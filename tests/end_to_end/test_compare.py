@@ -51,7 +51,9 @@ def test_sla_is_measured_with_each_steps_own_share(comfyui):
         [],
     )
     (row,) = [
-        row for row in wan.sample(comfyui, wan.workflow(video, mode="sla", sparsity=0.8)).ran if not row["reason"]
+        row
+        for row in wan.sample(comfyui, wan.workflow(video, mode="sla", sparsity=0.8, max_error=0.3)).ran
+        if not row["reason"]
     ]
     assert rows["sla 0.8"]["error"] == pytest.approx(row["measured_error"], rel=0.25)
 

@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 import torch
-from host import needs, store, weights_with_branches
+from host import ROUNDING, needs, store, weights_with_branches
 from model_graphs import SAVED_PREFIX, SIZE, assert_same_branch, flattened, node, ours, sampling, stored, weights_of
 from safetensors.torch import save
 
@@ -95,7 +95,7 @@ def test_an_fp8_file_with_metadata(comfyui, prefix, layer_prefix):
     assert_same_branch(saved, values)
     names = (path.name, stored(comfyui, saved), stored(comfyui, values))
     loaded, again, expected = (wan.sample(comfyui, sampling(ours(name), mode="sla")).latent for name in names)
-    assert fp64.error(loaded, expected.double()) < 0.02 and torch.equal(again, loaded)
+    assert fp64.error(loaded, expected.double()) < 0.02 and fp64.error(again, loaded.double()) <= ROUNDING
 
 
 def test_an_fp8_file_in_the_older_form(comfyui):

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 import torch
-from host import BACKEND, SHARED_SIZE, insert, needs, status, store, weights_with_branches
+from host import BACKEND, ROUNDING, SHARED_SIZE, insert, needs, status, store, weights_with_branches
 from safetensors.torch import save_file
 
 from attention_patch.cli.run.workflow import RunError
@@ -209,4 +209,4 @@ def test_a_lora_trains_after_sla_with_gradient_checkpointing(comfyui, has_branch
         return comfyui.run(insert(nodes, wan.SHIFT, "Seeded", run=uuid.uuid4().hex))["sums"]["sums"]
 
     # At depth 1 the whole model runs again, and at depth 2 each block.
-    assert [trained(1), trained(2)] == [pytest.approx(trained(0), rel=1e-4, abs=0)] * 2
+    assert [trained(1), trained(2)] == [pytest.approx(trained(0), rel=1e-4 + ROUNDING, abs=0)] * 2

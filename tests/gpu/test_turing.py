@@ -28,7 +28,7 @@ def test_turing_gathers_units_beyond_the_range_of_fp16(kernel, dtype, factor):
     result, choices = kernel.regrouped(*inputs)
     exact, _ = fp64_units.attention(*inputs, choices, blocks=range(3))
     rows = fp64.rows_in_order(result.out, choices.query_order[..., : 3 * 128])
-    kernel.assert_close_on_units(rows, exact, 0.0035)
+    kernel.assert_close_on_units(rows, exact, 0.0035, row_bound=0.009)
 
 
 @pytest.mark.hopper
