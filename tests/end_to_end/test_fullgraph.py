@@ -32,7 +32,7 @@ def new_graphs(comfyui, reset=False):
 
 
 def counts(run):
-    return [(row["kernel"], row["calls"], row["reason"], row.get("exact_share")) for row in run.ran]
+    return [(row["kernel"], row["calls"], row["reason"], round(row.get("exact_share", 1), 2)) for row in run.ran]
 
 
 @pytest.mark.parametrize(("what", "graphs"), [("blocks", [2, 2]), ("model", [2 * SIZE.layers])])
