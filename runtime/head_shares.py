@@ -28,7 +28,7 @@ def spread(difficulties: Tensor, mean: float, max_error: float, least: float = 0
     least, most = max(least, LEAST * mean), max(mean, min(MOST * mean, MAX_SPARSE_SHARE))
     weights = difficulties**EXPONENT
     weights = (weights / weights.mean(1, keepdim=True)).clamp(min=0.01)
-    factors = torch.logspace(-1, 2, FACTORS, device=weights.device)[:, None, None]
+    factors = torch.logspace(-1, 2, FACTORS, dtype=weights.dtype, device=weights.device)[:, None, None]
     tries = (mean * factors * weights).clamp(least, most)
     shares = tries.take_along_dim((tries.mean(2, keepdim=True) - mean).abs().argmin(0, keepdim=True), 0)[0]
     shares = (shares * (mean / shares.mean(1, keepdim=True))).clamp(least, most)

@@ -101,8 +101,8 @@ def make_parser() -> argparse.ArgumentParser:
     speed.add_argument("--shape", type=parse_shape, default=PRESETS["wan-480p"], help="BATCH,HEADS,TOKENS,HEAD_DIM")
     speed.add_argument("--round-ms", type=float, default=ROUND_MS, help="for each contender in each round")
     psnr = parser.add_argument_group("with --psnr")
-    for name, default in asdict(Clip(videos=16)).items():
-        psnr.add_argument(f"--{name}", type=int, default=default, help=f"by default {default}")
+    for name in ("frames", "steps", "videos", "seed"):
+        psnr.add_argument(f"--{name}", type=int, default=getattr(Clip(videos=16), name), help="default: %(default)s")
     return parser
 
 

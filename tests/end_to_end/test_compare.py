@@ -50,12 +50,11 @@ def test_sla_is_measured_with_each_steps_own_share(comfyui):
         [f"sage2 on {BACKEND}", f"sla on {BACKEND}"],
         [],
     )
+    # At a higher sparsity these random weights lie at the bound, where rounding decides what a step runs.
     (row,) = [
-        row
-        for row in wan.sample(comfyui, wan.workflow(video, mode="sla", sparsity=0.8, max_error=0.3)).ran
-        if not row["reason"]
+        row for row in wan.sample(comfyui, wan.workflow(video, mode="sla", sparsity=0.5)).ran if not row["reason"]
     ]
-    assert rows["sla 0.8"]["error"] == pytest.approx(row["measured_error"], rel=0.25)
+    assert rows["sla 0.5"]["error"] == pytest.approx(row["measured_error"] * row["calls"] / video.steps, rel=0.25)
 
 
 def test_it_measures_a_spread_of_steps_and_samples_as_dense(comfyui):

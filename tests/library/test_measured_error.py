@@ -121,9 +121,6 @@ def test_the_call_leaves_it_unread(monkeypatch):
 @on_units
 @pytest.mark.parametrize("max_error", [0.08, 0.125])
 def test_max_error_gives_each_head_what_it_needs(kernel, max_error):
-    if kernel.backend == "mma75":
-        # Its shorter segments give another order, in which the first seed's second head is too hard to stay sparse.
-        torch.manual_seed(1)
     inputs = kernel.place(heads_of(smooth(1, TOKENS), half_noise(1, TOKENS), normal(1, 1, TOKENS, TOKENS, 64)))
     unbounded = kernel.regrouped(*inputs, sparsity=0.9).result.out
     errors = head_errors(unbounded, *inputs)
