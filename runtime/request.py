@@ -90,14 +90,12 @@ class Request:
             return Refusal(self._card.why_no_kernels)
         else:
             try:
-                spec, inputs = validate(q, k, v, options, call.mask, None, order, share)
+                spec, inputs = validate(q, k, v, options, call.mask, None, order, share, head_shares)
             except (TypeError, ValueError) as error:
                 # The host takes more than the library does, such as a broadcast batch.
                 if options.strict:
                     raise
                 return Refusal(str(error))
-            if head_shares is not None:
-                inputs = inputs._replace(head_shares=head_shares)
         if self._must_build:
             self._must_build = False
             # Timing a kernel and testing it leave torch's workspaces behind.

@@ -61,17 +61,18 @@ def validate(
     block_mask: Tensor | None = None,
     order: Tensor | None = None,
     share: float | None = None,
+    head_shares: Tensor | None = None,
 ) -> tuple[CallSpec, Inputs]:
     """The checks take the host longer than a small call takes the card, so a call like an earlier one skips them."""
     key = _key(q, k, v, options) if mask is None and block_mask is None else None
     if spec := _known_specs.get(key):
-        return spec, Inputs(*_heads_first(q, k, v, options.layout), order=order, share=share)
+        return spec, Inputs(*_heads_first(q, k, v, options.layout), order=order, share=share, head_shares=head_shares)
     spec, inputs = _check(q, k, v, options, mask, block_mask)
     if key:
         if len(_known_specs) >= MAX_KNOWN_SPECS:
             _known_specs.clear()
         _known_specs[key] = spec
-    return spec, inputs._replace(order=order, share=share)
+    return spec, inputs._replace(order=order, share=share, head_shares=head_shares)
 
 
 def validate_trained(

@@ -26,9 +26,8 @@ def test_each_item_keeps_the_mean_and_a_harder_head_never_gets_less(mean):
 @pytest.mark.parametrize(("mean", "reached"), [(0.2, 0.2), (0.1, 0.125)])
 def test_what_a_short_call_must_take_comes_out_of_the_mean(mean, reached):
     shares = HeadShares({"call": torch.tensor([[1e-4, 0.01, 0.1]])}, mean, 0).of("call", 1, 1024)
-    assert float(shares.min()) == pytest.approx(0.125, rel=0.01) and float(shares.mean()) == pytest.approx(
-        reached, rel=0.003
-    )
+    assert float(shares.min()) == pytest.approx(0.125, rel=0.01)
+    assert float(shares.mean()) == pytest.approx(reached, rel=0.003)
 
 
 def test_errors_that_are_zero_or_not_finite_still_give_shares():
@@ -39,10 +38,8 @@ def test_errors_that_are_zero_or_not_finite_still_give_shares():
 def test_a_batch_of_another_size_takes_the_hardest_item():
     latest = {"call": torch.tensor([[0.1, 0.01], [0.01, 0.1]])}
     shares = HeadShares(latest, 0.2, 0)
-    assert (
-        shares.of("call", 1, 9999).flatten().tolist() == pytest.approx([0.2, 0.2])
-        and shares.of("other", 1, 9999) is None
-    )
+    assert shares.of("call", 1, 9999).flatten().tolist() == pytest.approx([0.2, 0.2])
+    assert shares.of("other", 1, 9999) is None
 
 
 def passes(blocks, count, max_error):

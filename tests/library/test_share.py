@@ -24,9 +24,10 @@ def test_a_share_gives_the_bits_of_a_spec_with_that_sparsity(kernel, share, reac
 
 
 def with_shares(kernel, tensors, shares, **options):
-    spec, inputs = validate(*tensors, Options("sla", sparsity=0.75, strict=True, **options))
+    head_shares = tensors[0].new_tensor(shares, dtype=torch.float32)
+    spec, inputs = validate(*tensors, Options("sla", sparsity=0.75, strict=True, **options), head_shares=head_shares)
     with kernel.alone():
-        result = dispatch.attempt(spec, inputs._replace(head_shares=tensors[0].new_tensor(shares, dtype=torch.float32)))
+        result = dispatch.attempt(spec, inputs)
     assert result.run.kernel == f"sla on {kernel.backend}"
     return result
 
@@ -37,9 +38,8 @@ def test_each_head_of_each_item_takes_its_own_share(kernel):
     assert mixed.run.exact_share == pytest.approx(sum(shares) / 2)
     for index, share in enumerate(shares):
         even = with_shares(kernel, tensors, [[[share]] * 2] * 2).out
-        assert torch.equal(mixed.out[0, index], even[0, index]) and torch.equal(
-            mixed.out[1, 1 - index], even[1, 1 - index]
-        )
+        assert torch.equal(mixed.out[0, index], even[0, index])
+        assert torch.equal(mixed.out[1, 1 - index], even[1, 1 - index])
     errors, taken, difficulties = mixed.measurement.heads.unbind(2)
     torch.testing.assert_close(difficulties, errors * taken**0.7, rtol=1e-3, atol=0)
 
