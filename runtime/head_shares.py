@@ -17,6 +17,8 @@ EXPONENT = 0.65
 """A head's share follows this power of its difficulty. 1 / (1 + ERROR_EXPONENT) would make the errors' sum least."""
 LEAST, MOST = 1 / 8, 3
 """As multiples of the mean."""
+MOST_NEEDED_SHARE = 3
+"""Past 1, a head stays on the dense kernel for longer before it is tried sparse again."""
 FACTORS = 1024
 """What the limits cut off goes to the other heads. Of so many factors, the one that comes nearest the mean is taken."""
 
@@ -35,8 +37,7 @@ def spread(difficulties: Tensor, mean: float, max_error: float, least: float = 0
     if not max_error:
         return shares
     needed = (difficulties / (AIMED_ERROR * max_error)) ** (1 / ERROR_EXPONENT)
-    # Past 1, a head stays on the dense kernel for longer before it is tried sparse again.
-    return shares.maximum(needed.clamp(max=MOST))
+    return shares.maximum(needed.clamp(max=MOST_NEEDED_SHARE))
 
 
 class HeadShares:

@@ -90,7 +90,7 @@ class Output(NamedTuple):
     """As `Run.backend` names it."""
     heads: Tensor | None = None
     """Where units are gathered, (batch, heads, 3): each head's measured error, its share of exact units, and its
-    difficulty, which is the error that it would have with any share, times that share to `ERROR_EXPONENT`."""
+    difficulty. That is `error * share**ERROR_EXPONENT`, which changes little with the share."""
     order: Tensor | None = None
     """There too, if queries and keys share an order and no key is masked."""
 

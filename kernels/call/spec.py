@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
     share: float | None = None
     """Of the routed units, those to take exactly. The spec's `sparsity` then sets only its ceiling."""
     head_shares: Tensor | None = None
-    """(batch, heads, 1) in fp32: the same for each head, in place of `share`. These may pass the ceiling."""
+    """(batch, heads, 1) in fp32: a share for each head, in place of `share`. These may exceed the ceiling."""
 
     @property
     def has_share(self) -> bool:

@@ -31,7 +31,8 @@ SAMPLE_ROW = 48
 CORRECTION_SHARE = 1 / 3
 """How much of that row's error is taken off its group. The rest is mostly the row's own."""
 ODD_ROWS = 32
-"""Queries that lie far from their centroid also attend to every key. They may be wrong where no other row is."""
+"""Odd rows are outliers: queries far from their centroid. They may be wrong where no other row is, so this many
+also attend to every key."""
 MIN_QUERIES_FOR_ODD_ROWS = 8 * ODD_ROWS
 
 MAX_LOUD_TOKENS = 32
@@ -39,11 +40,14 @@ KEYS_PER_LOUD_TOKEN = 128
 """A head may have so many loud keys, and as many loud values."""
 LOUD_KEY_RATIO = 2.0
 """A key is loud if it needs this many times the scale that would do without the loudest few."""
+
+# A head is crowded, and runs in 16 bits, if large tokens remain once the loud ones are set apart.
 CROWDED_KEY_RATIO = 4.0
+"""The largest key that remains, over the median key. Past this, `MAX_SCORE_NOISE` decides."""
 MAX_SCORE_NOISE = 0.05
+"""The standard deviation that rounding the keys may add to a score."""
 CROWDED_VALUE_FACTOR = 16.0
-"""A head is crowded, and runs in 16 bits, if the keys that are not loud still need that many times the scale of most
-and their rounding moves a score by that much. Or if its values still lie this many times past being loud."""
+"""The largest value that remains, over the median value, as a multiple of `LOUD_VALUE_RATIO`."""
 
 EXACT_ROWS = 64
 """The error is measured on a multiple of this many rows of each head."""
@@ -59,7 +63,7 @@ ROUNDS = 3
 TRIAL_BLOCKS = 16
 """These run first, to find the heads that need more."""
 LOOSE_BOUND = 0.2
-"""From here on, too few heads pass the bound to pay for the launches of a trial and of the last round."""
+"""So few heads exceed a `max_error` of this or more that the trial and the last round are not worth launching."""
 ACCEPTED_ERROR = 0.9
 TRIAL_ACCEPTED_ERROR = 1.3
 AIMED_ERROR = 0.75
@@ -148,7 +152,9 @@ def least_share(routed_keys: int) -> float:
 
 
 def rounds(max_error: float | None) -> int:
-    return ROUNDS - (max_error >= LOOSE_BOUND) if max_error else 1
+    if not max_error:
+        return 1
+    return ROUNDS - 1 if max_error >= LOOSE_BOUND else ROUNDS
 
 
 def exact_rows(heads: int, share: float) -> int:

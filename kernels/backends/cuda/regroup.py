@@ -30,10 +30,11 @@ from .jit import programs
 from .params import RegroupParams, Tokens, View, head_sample_bytes
 
 SPLIT_THREAD_TOKENS = 16
-"""Where a run is short enough for that."""
+"""The tokens of a run that each thread takes, until the CTA has `MAX_SPLIT_THREADS`."""
 MIN_SHARED_RUN = 12_000
+"""From this many tokens on, it pays to share a run among CTAs, which takes a second launch."""
 MAX_PARTS = 16
-"""From that length on, it pays to share a run among CTAs, which takes a second launch."""
+"""The most CTAs that share a run."""
 
 
 class Sample(NamedTuple):

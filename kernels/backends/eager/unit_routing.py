@@ -38,10 +38,10 @@ def centroids(units: UnitLayout, q: Tensor, visible: int) -> Tensor:
 
 
 def odd_rows(centroids: Tensor, q: Tensor, visible: int) -> Tensor:
-    """Their positions: of each place among a centroid's queries, the one that lies farthest from its own."""
-    distances = (q[:visible] - centroids.flatten(0, 1).repeat_interleave(ODD_ROWS, 0)[:visible]).norm(dim=1)
+    """Their positions. Of the queries that come i-th in their centroid, the i-th is the one farthest from it."""
     if visible < MIN_QUERIES_FOR_ODD_ROWS:
-        return distances.new_empty(0, dtype=torch.long)
+        return q.new_empty(0, dtype=torch.long)
+    distances = (q[:visible] - centroids.flatten(0, 1).repeat_interleave(ODD_ROWS, 0)[:visible]).norm(dim=1)
     farthest = pad(distances.nan_to_num(0), (0, -visible % ODD_ROWS)).view(-1, ODD_ROWS).argmax(0)
     return farthest * ODD_ROWS + torch.arange(ODD_ROWS, device=q.device)
 

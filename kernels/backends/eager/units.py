@@ -75,9 +75,9 @@ class UnitExecutable(NamedTuple):
             mask = None if ordered.mask is None else ordered.mask[own]
             own_inputs = Inputs(ordered.q, ordered.k[own], ordered.v[own], mask)
             packed = PackedUnits(self.pv, spec.scale, own_inputs, probes[own], units.most_loud_tokens)
-            is_loud[item, key_head, grouping.key_order[item, key_head].long()] = packed.loud.flags & (
-                not packed.loud.is_crowded
-            )
+            # A crowded head keeps no list of loud tokens.
+            listed = torch.zeros_like(packed.loud.flags) if packed.loud.is_crowded else packed.loud.flags
+            is_loud[item, key_head, grouping.key_order[item, key_head].long()] = listed
             for at in itertools.product([item], range(key_head * sharing, (key_head + 1) * sharing)):
                 head = _Head(units, packed, ordered.q[at], int(visible[at]), layout.shares_order)
                 given = None if inputs.head_shares is None else inputs.head_shares[at]

@@ -30,7 +30,7 @@ class _LaunchConfig(ctypes.Structure):
 
 
 _DEPENDENT_LAUNCH = _LaunchAttribute(6, (1,))
-"""CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION. It hides about 2 microseconds of each launch."""
+"""CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION. A kernel's launch then overlaps the one before."""
 
 
 @functools.cache

@@ -18,7 +18,7 @@ DEV uint2 hadamard_operand(int step, int column_half) {
   return {first, first ^ NEGATE_HIGH ^ (column_half ? NEGATE_BOTH : 0)};
 }
 
-// Within a lane, they mix the other bits.
+// Butterflies within a lane mix the channel's other bits.
 template <int END>
 DEV void butterflies(float (&x)[LANE_CHANNELS]) {
   UNROLL

@@ -57,8 +57,8 @@ struct __align__(16) ChannelStats {
   float k_scale;  // of every tile, where tiles are gathered
 };
 
-// Per key head, each is a [HEAD_DIM][tile_slots] array. VISIBLE_KEYS fills only channel 0, and channel 1 with the
-// usual largest value.
+// Per key head, each is a [HEAD_DIM][tile_slots] array. VISIBLE_KEYS holds two numbers for each tile: its count of
+// visible keys in channel 0, and in channel 1 the size of V that find_outliers takes as usual.
 enum TileStat { K_MEAN, V_MEAN, V_HIGHEST, V_NEGATED_LOWEST, VISIBLE_KEYS, NUM_TILE_STATS };
 static_assert(NUM_TILE_STATS * HEAD_DIM * sizeof(float) <= TILE_BYTES_WITHOUT_BIAS,
               "the statistics borrow the tiles' memory");

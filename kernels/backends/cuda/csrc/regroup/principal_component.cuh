@@ -62,7 +62,7 @@ struct FeatureMatrix {
   }
 };
 
-// But for a factor. `sketch_of(n)` gives the n-th of `samples` sketches, a multiple of 32.
+// The sample's covariance, up to a factor. `sketch_of(n)` gives the n-th of `samples` sketches, a multiple of 32.
 template <int COUNT, typename SketchOf>
 DEV FeatureMatrix covariance(SharedSketches<COUNT>& sketches, int samples, SketchOf sketch_of) {
   static_assert(COUNT * 127 * 127 < 1 << 22, "the sums must fit beside MAGIC");

@@ -14,7 +14,7 @@ constexpr int TURN = 8;
 
 typedef int Histogram[BINS];
 
-// In positions.
+// A run's bounds, and where it is split, as positions in the order.
 struct LongRun {
   int start, middle, end;
 
@@ -123,7 +123,7 @@ struct Boundary {
   }
 };
 
-// It is stable.
+// A stable partition of one warp's range of the run.
 DEV void partition_range(const HeadPart& at, const LongRun& run, Boundary boundary, int start, int end) {
   _Pragma("unroll 1")
   for (int first = start; first < end; first += 32 * TURN) {

@@ -30,7 +30,7 @@ struct StoredRow {
     return {row + threadIdx.x % 4, (float*)base.lse.row(batch, head, token), base.row_chunks};
   }
 
-  // Of a crowded head.
+  // Where attend_crowded_heads left a row, because the output did not exist yet.
   DEV static StoredRow waiting(const SparseParams& params, int batch, int head, int token) {
     const Params& base = params.base;
     const i64 index = (i64)(head % (base.heads / base.key_heads)) * params.queries.count + token;

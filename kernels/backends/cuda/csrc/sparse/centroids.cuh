@@ -1,11 +1,12 @@
-// Averages each 32 regrouped queries into a centroid, and finds the odd rows: those that lie farthest from theirs.
-// Routes are chosen for centroids, so these rows are the likeliest to be wrong.
+// Averages each 32 regrouped queries into a centroid, and finds the odd rows: the outliers, which lie farthest from
+// their centroids. Routes are chosen for centroids, so these rows are the likeliest to be wrong.
 #pragma once
 #include "sparse/params.cuh"
 
 static_assert(QUERY_BLOCK == 32 * CENTROIDS && ODD_ROWS == 32, "a lane takes a query, and one slot for an odd row");
 
-// A warp's. A slot takes the same place of every centroid, so that odd rows which were sorted together are all found.
+// One warp runs this. Slot i keeps the farthest of the queries that come i-th in their centroid, so outliers that the
+// sort put side by side get different slots. Two that share a slot hide one another.
 struct CentroidFinder {
   static constexpr int ROW_STRIDE = 32 / ROW_CHUNKS;
   const SparseParams& params;
@@ -24,7 +25,7 @@ struct CentroidFinder {
 
   // Of the queries from position `first` on. Lane i gets chunk i % ROW_CHUNKS.
   DEV Chunk average(int first, int own_token) {
-    constexpr u32 THIRTY_SECONDS = BF16 ? 0x3D003D00 : 0x28002800;
+    constexpr u32 ONE_OVER_32_X2 = BF16 ? 0x3D003D00 : 0x28002800;
     Chunk chunks[ROW_CHUNKS];
     UNROLL
     for (int i = 0; i < ROW_CHUNKS; i++) {
@@ -41,7 +42,7 @@ struct CentroidFinder {
         Chunk part = {};
         UNROLL
         for (int row = i; row < i + 4; row++)
-          part.pair[0] = fma_x2(chunks[row].pair[j], THIRTY_SECONDS, part.pair[0]);
+          part.pair[0] = fma_x2(chunks[row].pair[j], ONE_OVER_32_X2, part.pair[0]);
         sums[0] += element(part, 0);
         sums[1] += element(part, 1);
       }

@@ -15,7 +15,7 @@ DEV int exact_row_token(const SparseParams& params, int batch, int head, int row
   return queries.at(batch, head, min(n < visible ? n : n - visible + queries.routed, queries.count - 1));
 }
 
-// The start of a HeadSample.
+// The first members of a HeadSample, for a copy in shared memory. The two layouts must agree.
 struct SharedSample {
   Projection of_queries, of_keys;
   Chunk v_mean[ROW_CHUNKS];

@@ -36,7 +36,8 @@ struct KeyStream {
   }
 
   // Hidden keys, and channels that pad a narrow head, read as the means: they are finite, and widen no range.
-  template <bool HAS_NEITHER>
+  // READS_ALL says that the stage has neither, and no bias.
+  template <bool READS_ALL>
   DEV void load_async(StreamStage& stage, int first) const {
     constexpr int ROW_STRIDE = EXACT_THREADS / ROW_CHUNKS;
     const Params& base = params.base;
@@ -50,9 +51,9 @@ struct KeyStream {
     UNROLL
     for (int i = 0; i < EXACT_STEP_KEYS; i += ROW_STRIDE) {
       const int key = first_row + i;
-      float bias = HAS_NEITHER || first + key < end_key ? 0 : MINUS_INFINITY;
-      if (!HAS_NEITHER && base.key_bias.data && bias == 0) bias = __ldg((const float*)key_bias + i);
-      const bool is_read = HAS_NEITHER || (bias != MINUS_INFINITY && chunk < base.row_chunks);
+      float bias = READS_ALL || first + key < end_key ? 0 : MINUS_INFINITY;
+      if (!READS_ALL && base.key_bias.data && bias == 0) bias = __ldg((const float*)key_bias + i);
+      const bool is_read = READS_ALL || (bias != MINUS_INFINITY && chunk < base.row_chunks);
       cp_async_16(smem_address(&stage.k[key][chunk]), is_read ? k : (const char*)(means.of_keys.mean + chunk));
       cp_async_16(smem_address(&stage.v[key][chunk]), is_read ? v : (const char*)(means.v_mean + chunk));
       if (query_head >= 0) {

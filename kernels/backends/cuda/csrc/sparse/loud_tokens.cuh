@@ -63,7 +63,7 @@ struct LoudSearch {
 
   DEV bool is_loud(Loudness x) const { return x.key() > key_level || x.value() > value_level; }
 
-  // Whether the tokens that are left still drown most of the others. Each thread asks one.
+  // Whether the loudest unlisted token would leave most others no precision. Each thread checks one sampled token.
   DEV bool is_crowded(float query_norm) const {
     const Loudness own = {__ldg(loudness + sample_index(threadIdx.x, tokens))};
     // A hidden token reads as the means.
