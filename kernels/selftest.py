@@ -212,10 +212,13 @@ def _example(device: torch.device, dtype: torch.dtype, head_dim: int, features: 
 
 
 def _add_loud_tokens(inputs: Inputs) -> None:
-    """To the second head. Two, so that a mask seldom hides both. Only kernels that gather units look for them."""
+    """Only kernels that gather units look for them. The second head gets two, so that a mask seldom hides both."""
     k, v = inputs.k[0, 1], inputs.v[0, 1]
     k[:2] = 5 * k.index_select(0, k.float().norm(dim=1).argmax())
     v[:2] = 24
+    # The third gets so many that it is crowded, and its output keeps about its size.
+    inputs.v[0, 2] /= 32
+    inputs.v[0, 2, ::64] *= 2048
 
 
 def _query_mask(normal: Callable[..., Tensor]) -> Tensor:
@@ -251,9 +254,9 @@ def _summarisable(normal: Callable[..., Tensor], head_dim: int, features: Featur
     """Tokens on a line, shuffled. Once they are sorted their summaries are close to exact, and attention is so wide
     that each kind of summary carries much of it."""
     queries = SUMMARISED_TOKENS if features.one_order else 2 * TILE
-    places = normal(1, 2, SUMMARISED_TOKENS, 1).erf()
+    places = normal(1, 3, SUMMARISED_TOKENS, 1).erf()
     direction = normal(head_dim) / head_dim**0.25
     q = places[:, :, :queries] * direction
-    k = places * direction + normal(1, 2, SUMMARISED_TOKENS, head_dim) / 50
-    v = (3 * places + 2 * normal(head_dim)).sin() + normal(1, 2, SUMMARISED_TOKENS, head_dim) / 4
+    k = places * direction + normal(1, 3, SUMMARISED_TOKENS, head_dim) / 50
+    v = (3 * places + 2 * normal(head_dim)).sin() + normal(1, 3, SUMMARISED_TOKENS, head_dim) / 4
     return q, k, v

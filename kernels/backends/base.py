@@ -90,7 +90,8 @@ class Output(NamedTuple):
     """As `Run.backend` names it."""
     heads: Tensor | None = None
     """Where units are gathered, (batch, heads, 3): each head's measured error, its share of exact units, and its
-    difficulty. That is `error * share**ERROR_EXPONENT`, which changes little with the share."""
+    difficulty. That is `error * share**ERROR_EXPONENT`, which changes little with the share, and is 0 if the head is
+    crowded."""
     order: Tensor | None = None
     """There too, if queries and keys share an order and no key is masked."""
 

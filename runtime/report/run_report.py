@@ -42,6 +42,7 @@ def report(card: Card, settings: Settings | None, runs: Sequence[SamplingRun], *
         "kernels": kernels,
         "sparsity_reached": _rounded(reached),
         "sparsity_planned": _rounded(planned),
+        "heads_in_16_bits": _rounded(finite_mean(share for work in works for share in work.crowded_shares())),
         "measured_error": _measured_error(works),
         **_speed_up(runs),
         "baseline": ", ".join(sorted({name for run in runs for name in run.stats.baseline_names()})) or None,

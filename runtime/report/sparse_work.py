@@ -16,6 +16,7 @@ class SparseWork:
     def __init__(self) -> None:
         self._exact_shares: list[float] = []
         self._added_share = 0.0
+        self._crowded_shares: list[float] = []
         self._errors: list[float] = []
         self._worst_error = 0.0
         self.unread: list[tuple[Measurement | float, float | None]] = []
@@ -36,11 +37,14 @@ class SparseWork:
                 torch.cuda.synchronize(device)
             heads = torch.stack([measurement.heads for measurement, _ in group]).cpu()
             self._worst_error = max(self._worst_error, float(heads[..., 0].nan_to_num(posinf=0).max()))
-            means = heads.mean((1, 2)).tolist()
-            for (measurement, planned), (error, share, _) in zip(group, means, strict=True):
+            errors, shares, difficulties = heads.flatten(1, 2).unbind(2)
+            is_crowded = (shares == 1) & (difficulties == 0)
+            means = torch.stack([errors, shares, is_crowded], 1).mean(2).tolist()
+            for (measurement, planned), (error, share, crowded) in zip(group, means, strict=True):
                 layout = measurement.layout
                 self._exact_shares.append(layout.exact_share(share))
                 self._errors.append(error)
+                self._crowded_shares.append(crowded)
                 if planned is not None and math.isfinite(share):
                     self._added_share += layout.exact_share(share) - layout.exact_share(layout.share_for(planned))
 
@@ -50,9 +54,14 @@ class SparseWork:
         return self._exact_shares
 
     def added_share(self) -> float:
-        """What the bound added to those, in all. Waits for the device."""
+        """What the bound and crowded heads added to those, in all. Waits for the device."""
         self._read()
         return self._added_share
+
+    def crowded_shares(self) -> list[float]:
+        """Of each call that measured its error: the share of its heads that ran in 16 bits. Waits for the device."""
+        self._read()
+        return self._crowded_shares
 
     def errors(self) -> list[float]:
         """Of each call that measured one. Waits for the device."""

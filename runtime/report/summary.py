@@ -11,6 +11,7 @@ LOW_ERROR, HIGH_ERROR = 0.05, 0.25
 NOTABLE_SETUP_SHARE = 0.1
 """Of the time saved."""
 NOTABLE_SPARSITY = 0.02
+NOTABLE_CROWDING = 0.01
 
 
 def is_simulated(kernel: str) -> bool:
@@ -28,13 +29,18 @@ def summary(facts: dict[str, Any], own_kernels: list[str], is_trained: bool = Fa
 
 
 def added_work(facts: dict[str, Any]) -> list[str]:
-    """A sentence, if the bound made the run notably slower than its slider would."""
-    planned, reached = facts["sparsity_planned"], facts["sparsity_reached"]
-    if reached is None or planned - reached < NOTABLE_SPARSITY:
+    """A sentence for each cause that made the run notably slower than its slider would."""
+    reached, crowded = facts["sparsity_reached"], facts["heads_in_16_bits"]
+    if reached is None or crowded is None:
         return []
-    return [
-        f"Some heads needed more exact work, so max_error lowered the sparsity from {planned:.2f} to {reached:.2f}."
-    ]
+    sentences = []
+    if crowded >= NOTABLE_CROWDING:
+        sentences.append(f"{crowded:.0%} of the heads had too many outliers for 8 bits, and ran slowly in 16.")
+    without_bound = facts["sparsity_planned"] * (1 - crowded)
+    if without_bound - reached >= NOTABLE_SPARSITY:
+        lowered = f"max_error lowered the sparsity from {without_bound:.2f} to {reached:.2f}"
+        sentences.append(f"Some heads needed more exact work, so {lowered}.")
+    return sentences
 
 
 def _saving(facts: dict[str, Any], own_kernels: list[str]) -> str:

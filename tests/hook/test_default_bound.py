@@ -37,13 +37,23 @@ def test_a_head_that_cannot_be_sparse_is_held_to_it_and_the_first_line_says_so()
     assert fp64.error(bounded, exact) <= Settings.max_error < fp64.error(free, exact)
     assert facts["sparsity_reached"] < facts["sparsity_planned"] == free_facts["sparsity_reached"] == 0.8
     assert f"max_error lowered the sparsity from 0.80 to {facts['sparsity_reached']:.2f}." in facts["summary"]
-    assert facts["warnings"] == [] and "max_error" not in free_facts["summary"]
+    assert facts["warnings"] == [] and "max_error" not in free_facts["summary"] and facts["heads_in_16_bits"] == 0
+
+
+@pytest.mark.parametrize("max_error", [0, DEFAULT.max_error])
+def test_the_first_line_names_a_head_in_16_bits_and_does_not_blame_the_bound(max_error):
+    q, k, v = (x.bfloat16() for x in smooth(1, SIDE**2))
+    v[:, :, ::9] *= 3000
+    _, facts = attend(replace(DEFAULT, max_error=max_error), (q, k, v))
+    assert (facts["heads_in_16_bits"], facts["sparsity_reached"]) == (1, 0)
+    assert "100% of the heads had too many outliers for 8 bits" in facts["summary"]
+    assert "max_error" not in facts["summary"]
 
 
 def test_an_easy_head_keeps_its_sparsity():
     _, facts = attend(DEFAULT, [x.bfloat16() for x in smooth(1, SIDE**2)])
     assert facts["sparsity_reached"] == facts["sparsity_planned"] == 0.8
-    assert facts["warnings"] == [] and "max_error" not in facts["summary"]
+    assert facts["warnings"] == [] and "max_error" not in facts["summary"] and facts["heads_in_16_bits"] == 0
 
 
 @pytest.mark.parametrize(

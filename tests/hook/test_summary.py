@@ -6,7 +6,7 @@ from attention_patch.runtime.report.summary import summary
 
 FACTS = {"kernels": [{}], "warnings": [], "forecast": None, "measured_error": 0.12, "setup_seconds": 0.3}
 FACTS |= {"seconds_saved": 9.5, "sampling_speed_up": 2.83, "settings": {"mode": "sla", "strict": False}}
-FACTS |= {"sparsity_planned": 0.8, "sparsity_reached": 0.79}
+FACTS |= {"sparsity_planned": 0.8, "sparsity_reached": 0.79, "heads_in_16_bits": 0}
 ADDED = "Some heads needed more exact work, so max_error lowered the sparsity from 0.80 to 0.55."
 SAVED, DONE = "Saved about 9.5 s: sampling ran 2.8 times as fast.", "Nothing needs doing."
 LOST = "Lost about 2.0 s: sampling took 1.25 times as long."

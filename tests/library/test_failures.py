@@ -111,7 +111,7 @@ WRONG_OUTPUTS = [
     lambda out: out * 1.05,
     lambda out: out * 0.95,
     without_its_last_row,
-    # The other head may have loud values, beside which this row is small.
+    # The other heads may have loud values, beside which this row is small.
     functools.partial(without_its_last_row, head=0),
 ]
 
@@ -133,6 +133,7 @@ def test_the_self_test_passes_right_kernels_with_room_and_fails_wrong_ones(kerne
     assert torch.equal(state, torch.get_rng_state())
     spoiled = [output._replace(out=spoil(output.out)) for spoil in WRONG_OUTPUTS]
     if output.heads is not None:
+        assert (output.heads[0, :, 2] == 0).tolist() == [False, False, True], "only the last head is crowded"
         spoiled += [output._replace(heads=output.heads * factor) for factor in (0, 0.5, 2, torch.nan)]
         for factor in (0.8, 1.25):
             case.run = lambda _, factor=factor: output._replace(heads=output.heads * factor)

@@ -28,6 +28,7 @@ from .config import (
 )
 from .jit import programs
 from .params import RegroupParams, Tokens, View, head_sample_bytes
+from .scratch import Scratch
 
 SPLIT_THREAD_TOKENS = 16
 """The tokens of a run that each thread takes, until the CTA has `MAX_SPLIT_THREADS`."""
@@ -46,7 +47,7 @@ class Sample(NamedTuple):
 
 
 class Regrouping:
-    def __init__(self, spec: CallSpec, layout: BlockLayout, config: RegroupConfig, sketches: bool = True) -> None:
+    def __init__(self, spec: CallSpec, layout: BlockLayout, config: RegroupConfig, *, sketches: bool = True) -> None:
         """Without `sketches`, the caller makes them."""
         self._spec = spec
         self._layout = layout
@@ -95,13 +96,16 @@ class Regrouping:
     ) -> Tensor:
         launch, all_heads = self._module.launch, params.batches * heads
         order = torch.empty(params.batches, heads, side.count, dtype=torch.int32, device=self._spec.device)
-        binned = order.new_empty(order.numel(), 2)
-        histograms = order.new_empty(self._multiprocessors * HISTOGRAM_BYTES // 4)
-        params.order, params.binned, params.histograms = View.of(order), binned.data_ptr(), histograms.data_ptr()
-        is_sketched = sketches is not None
-        sketches = order.new_empty(order.numel(), SKETCH_BYTES // 4) if sketches is None else sketches
-        params.sketches = sketches.data_ptr()
-        if not is_sketched:
+        params.order = View.of(order)
+        scratch = Scratch()
+        scratch.reserve(order.numel() * 8, "binned")
+        scratch.reserve(self._multiprocessors * HISTOGRAM_BYTES, "histograms")
+        if sketches is None:
+            scratch.reserve(order.numel() * SKETCH_BYTES, "sketches")
+        else:
+            params.sketches = sketches.data_ptr()
+        _memory = scratch.allocate(params, order.device)
+        if sketches is None:
             launch("sketch_tokens", params, stream, all_heads * ceil_div(side.count, SKETCH_TOKENS), SKETCH_THREADS)
         params.level = 0
         while SEGMENT << params.level < side.routed:

@@ -69,7 +69,7 @@ class SparseLauncher:
         prepare = SparsePrepareConfig(tiles)
         self._exact_smem_bytes = prepare.exact_smem_bytes
         self._module = programs.module(prepare, spec.device.index)
-        self._regrouping = Regrouping(spec, layout, RegroupConfig.matching(tiles), not self._shares_order)
+        self._regrouping = Regrouping(spec, layout, RegroupConfig.matching(tiles), sketches=not self._shares_order)
         attention = SparseAttentionConfig.choose(tiles, QUERY_BLOCK, spec.is_masked)
         self._attention = programs.module(attention, spec.device.index)
         self._attention_shape = attention.threads, attention.smem_bytes

@@ -3,9 +3,7 @@
 // Throughout the kernels, g and t are the PTX manual's groupID and threadID_in_group, and r picks one of the two rows.
 #pragma once
 #include "layout/tensor_view.cuh"
-#if TURING
-#include "ptx/sm75.cuh"
-#endif
+#include "ptx/mma.cuh"
 
 constexpr int LANE_CHUNKS = HEAD_DIM / 32;
 constexpr int LANE_CHANNELS = HEAD_DIM / 4;
@@ -38,34 +36,6 @@ DEV RowFragment pack_row_fragment(const float (&x)[LANE_CHANNELS], float factor)
   for (int i = 0; i < LANE_CHANNELS; i += 2)
     fragment.chunk[i / 8].pair[i / 2 % 4] = pack_x2(x[i] * factor, x[i + 1] * factor);
   return fragment;
-}
-
-// Adds A B to c_upper[0..1], of row g, and c_lower[0..1], of row g + 8.
-DEV void mma_m16n8k16(float* c_upper, float* c_lower, const u32* a_upper, const u32* a_lower, u32 b0, u32 b1) {
-#if TURING
-  const u32 b[2] = {b0, b1};
-  if (BF16) {
-    mma_bf16_m16n8k16(c_upper, c_lower, a_upper, a_lower, b);
-  } else {
-    mma_f16_m16n8k16(c_upper, c_lower, a_upper, a_lower, b);
-  }
-#else
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(c_upper[0]), "+f"(c_upper[1]), "+f"(c_lower[0]), "+f"(c_lower[1])
-      : "r"(a_upper[0]), "r"(a_lower[0]), "r"(a_upper[1]), "r"(a_lower[1]), "r"(b0), "r"(b1));
-#endif
-}
-
-// The same in INT8, with the operands in the PTX manual's order.
-DEV void mma_m16n8k32(u32* c, const u32* a, const u32* b) {
-#if TURING
-  MMA_SYNC_INT8("s32.s8.s8.s32");
-#else
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#endif
 }
 
 // Adds the dot products of the lane's two rows of A with rows 2t and 2t + 1 of B, of the eight that the warp holds.

@@ -42,10 +42,14 @@ struct Projection {
   }
 };
 
-// What a sample of one key head's tokens gave.
-struct HeadSample {
+// What each token of a key head is measured against.
+struct HeadFrame {
   Projection of_queries, of_keys;
   Chunk v_mean[ROW_CHUNKS];
+};
+
+// What a sample of one key head's tokens gave.
+struct HeadSample : HeadFrame {
   Chunk queries[PROBES][ROW_CHUNKS];  // those that the summaries are fitted to
   int keeps_order;                    // set by choose_scales
 };

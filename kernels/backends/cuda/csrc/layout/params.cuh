@@ -57,9 +57,8 @@ struct __align__(16) ChannelStats {
   float k_scale;  // of every tile, where tiles are gathered
 };
 
-// Per key head, each is a [HEAD_DIM][tile_slots] array. VISIBLE_KEYS holds two numbers for each tile: its count of
-// visible keys in channel 0, and in channel 1 the size of V that find_outliers takes as usual.
-enum TileStat { K_MEAN, V_MEAN, V_HIGHEST, V_NEGATED_LOWEST, VISIBLE_KEYS, NUM_TILE_STATS };
+// Per key head, each is a [HEAD_DIM][tile_slots] array. The last two are of a whole tile, and use only its first row.
+enum TileStat { K_MEAN, V_MEAN, V_HIGHEST, V_NEGATED_LOWEST, VISIBLE_KEYS, V_USUAL_LARGEST, NUM_TILE_STATS };
 static_assert(NUM_TILE_STATS * HEAD_DIM * sizeof(float) <= TILE_BYTES_WITHOUT_BIAS,
               "the statistics borrow the tiles' memory");
 
@@ -119,7 +118,7 @@ struct Params {
     return channel_stats[(i64)batch * key_heads + key_head];
   }
 
-  DEV float* tile_stat(int key_head, int which, int channel) const {
+  DEV float* tile_stat(int key_head, int which, int channel = 0) const {
     return tile_stats + (((i64)key_head * NUM_TILE_STATS + which) * HEAD_DIM + channel) * tile_slots;
   }
 

@@ -203,8 +203,9 @@ void compute_v_offsets(const __grid_constant__ Params params) {
   for (int slot = at.first_slot + threadIdx.x % 32; slot < at.end_slot; slot += 32)
     error += params.v_rounding_error_of(at.head, at.channel)[slot];
   ChannelStats& stats = params.channel_stats_of(at.batch, at.head);
-  const float mean_error =
-      warp_reduce<1, 32>(error, Sum()) / (params.key_bias.data ? stats.visible_keys : max(at.seqlen, 1));
+  // Without a mask, the statistics may have counted only a sample of the keys.
+  const float keys = params.key_bias.data ? stats.visible_keys : max(at.seqlen, 1);
+  const float mean_error = warp_reduce<1, 32>(error, Sum()) / keys;
   const float mean = stats.v_mean[at.channel];
   // Where V's mean was not subtracted, that error belongs to its tiles of large values alone.
   if (threadIdx.x % 32 == 0) {

@@ -139,14 +139,14 @@ void kv_tile_stats(const __grid_constant__ Params params) {
   visible_keys = warp_reduce<1, 32>(visible_keys, Sum());
   summary_weight = warp_reduce<1, 32>(summary_weight, Sum());
   if (threadIdx.x == 0) {
-    params.tile_stat(tile.head, VISIBLE_KEYS, 0)[tile.slot] = visible_keys;
+    params.tile_stat(tile.head, VISIBLE_KEYS)[tile.slot] = visible_keys;
     if (params.summary_tiles) {
       *(float*)params.summary_bias.row(tile.batch, tile.head, tile.n_block) = log2_fast(summary_weight);
     }
   }
 
   // Reduce over the thread's rows.
-  const u32 usual = visible & ~find_outliers(v, params.tile_stat(tile.head, VISIBLE_KEYS, 1)[tile.slot]);
+  const u32 usual = visible & ~find_outliers(v, params.tile_stat(tile.head, V_USUAL_LARGEST)[tile.slot]);
   const float inv_count = 1.f / fmaxf(visible_keys, 1);
   const auto own_partial = [&](int which, int i) -> float& {
     return partial[which][first_row][i * ROW_CHUNKS + chunk];
@@ -227,7 +227,7 @@ void kv_channel_stats(const __grid_constant__ Params params) {
   _Pragma("unroll 4")
   for (int slot = at.first_slot + threadIdx.x % 32; slot < at.end_slot; slot += 32) {
     const auto tile_stat = [&](int which) { return params.tile_stat(at.head, which, at.channel)[slot]; };
-    const float keys = params.tile_stat(at.head, VISIBLE_KEYS, 0)[slot];
+    const float keys = params.tile_stat(at.head, VISIBLE_KEYS)[slot];
     const float weight = keys * (1.f / at.seqlen);
     const float high = tile_stat(V_HIGHEST);
     const float negated_low = tile_stat(V_NEGATED_LOWEST);
@@ -237,7 +237,7 @@ void kv_channel_stats(const __grid_constant__ Params params) {
     highest = fmaxf(highest, high);
     negated_lowest = fmaxf(negated_lowest, negated_low);
     if (keys) min_tile_amax = fminf(min_tile_amax, fmaxf(high, negated_low));
-    const float largest = params.tile_stat(at.head, VISIBLE_KEYS, 1)[slot];
+    const float largest = params.tile_stat(at.head, V_USUAL_LARGEST)[slot];
     if (largest > 0) usual_largest = fminf(usual_largest, largest);
   }
   visible_keys = fmaxf(warp_reduce<1, 32>(visible_keys, Sum()), 1);

@@ -102,7 +102,7 @@ void select_topk_blocks(const __grid_constant__ Params params) {
   for (int tile = threadIdx.x; tile < tiles; tile += SELECT_THREADS) {
     const int slot = params.key_seq(batch).first_block + tile;
     const float* k_means = params.tile_stat(params.key_head(head), K_MEAN, 0) + slot;
-    const bool visible = params.tile_stat(params.key_head(head), VISIBLE_KEYS, 0)[slot];
+    const bool visible = params.tile_stat(params.key_head(head), VISIBLE_KEYS)[slot];
     const bool pinned = params.pinned_keys.contains(tile);
     float scores[SELECT_WARPS] = {};
     _Pragma("unroll 16")

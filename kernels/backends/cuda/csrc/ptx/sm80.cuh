@@ -1,10 +1,8 @@
-// Thin wrappers of ldmatrix and mma.sync, in Ampere's shapes. Addresses are in the shared window.
+// The two GEMMs of a packed tile, with ldmatrix and mma.sync. Addresses are in the shared window.
 #pragma once
 #include "layout/kv_tile.cuh"
 #include "ptx/copy.cuh"
-#if TURING
-#include "ptx/sm75.cuh"
-#endif
+#include "ptx/mma.cuh"
 
 // Two by two core matrices, as the B operands of two neighbouring tiles of columns.
 template <typename Layout>
@@ -16,20 +14,7 @@ DEV void ldmatrix_x4(u32 (&b)[4], u32 address) {
                : "r"(address + row));
 }
 
-#define MMA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])
-#define MMA_SYNC(types, constraint)                                                                     \
-  asm volatile("mma.sync.aligned." types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"       \
-               : "+" constraint(c[0]), "+" constraint(c[1]), "+" constraint(c[2]), "+" constraint(c[3]) \
-               : MMA_INPUTS)
-#define MMA_SYNC_HALF(types)                                                          \
-  asm volatile("mma.sync.aligned." types " {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};" \
-               : "+r"(c[0]), "+r"(c[1])                                               \
-               : MMA_INPUTS)
-#if TURING
-static_assert(PV == PV_INT8, "PV must be PV_INT8 on Turing");
-#else
-#define MMA_SYNC_INT8(types) MMA_SYNC("m16n8k32.row.col." types, "r")
-#endif
+static_assert(!TURING || PV == PV_INT8, "PV must be PV_INT8 on Turing");
 
 // Each GEMM has N_TILES tiles of eight columns, and each tile has ACC_REGISTERS accumulators that start at ACC_INIT.
 struct MmaQK : KLayout {
@@ -37,7 +22,7 @@ struct MmaQK : KLayout {
   static constexpr int ACC_REGISTERS = 4;
   static constexpr int ACC_INIT = MAGIC_BITS;
 
-  DEV static void mma(u32* c, const u32* a, const u32* b) { MMA_SYNC_INT8("s32.s8.s8.s32"); }
+  DEV static void mma(u32* c, const u32* a, const u32* b) { mma_m16n8k32(c, a, b); }
 };
 
 struct MmaPV : VLayout {

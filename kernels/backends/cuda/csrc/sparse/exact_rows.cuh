@@ -15,21 +15,15 @@ DEV int exact_row_token(const SparseParams& params, int batch, int head, int row
   return queries.at(batch, head, min(n < visible ? n : n - visible + queries.routed, queries.count - 1));
 }
 
-// The first members of a HeadSample, for a copy in shared memory. The two layouts must agree.
-struct SharedSample {
-  Projection of_queries, of_keys;
-  Chunk v_mean[ROW_CHUNKS];
-};
-
 // How far the value of the quad's key lies from the mean.
-DEV float value_distance(const ExactStage& stage, const SharedSample& sample) {
+DEV float value_distance(const ExactStage& stage, const HeadFrame& frame) {
   Chunk largest = {};
   UNROLL
   for (int i = 0; i < LANE_CHUNKS; i++) {
     // In this order two neighbouring quads use different banks.
     const int chunk = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
     const Chunk v = stage.v[threadIdx.x / 4][chunk];
-    const Chunk mean = sample.v_mean[chunk];
+    const Chunk mean = frame.v_mean[chunk];
     UNROLL
     for (int j = 0; j < 4; j++)
       largest.pair[0] = max_x2(largest.pair[0], difference_x2(v.pair[j], mean.pair[j]) & ~NEGATE_BOTH);
@@ -38,12 +32,12 @@ DEV float value_distance(const ExactStage& stage, const SharedSample& sample) {
 }
 
 // A quad takes one token of the stage.
-DEV void describe_tokens(const KeyStream& keys, const SharedSample& sample, const StreamStage& stage, int first) {
+DEV void describe_tokens(const KeyStream& keys, const HeadFrame& frame, const StreamStage& stage, int first) {
   const SparseParams& params = keys.params;
   const int lane = threadIdx.x % 32;
   const int warp_first = first + threadIdx.x / 32 * 8;
   const i64 index = params.key_head_index(opaque(keys.batch), keys.key_head) * params.base.keys.tokens + warp_first;
-  const float value = value_distance(stage, sample);
+  const float value = value_distance(stage, frame);
   const RowFragment k = row_fragment(stage.k[threadIdx.x / 4]);
   if (params.sketches) {
     RowFragment q;
@@ -51,13 +45,13 @@ DEV void describe_tokens(const KeyStream& keys, const SharedSample& sample, cons
     for (int i = 0; i < LANE_CHUNKS; i++)
       q.chunk[i] = stage.q[threadIdx.x / 4][stage.q_chunk(threadIdx.x / 4, 4 * i + lane % 4)];
     LaneSketches sketches;
-    sketches.add(true, sample.of_keys, k);
-    sketches.add(false, sample.of_queries, q);
+    sketches.add(true, frame.of_keys, k);
+    sketches.add(false, frame.of_queries, q);
     sketches.store(params.sketches + index, keys.end_key - warp_first);
   }
 
   // Lane t of the quad g is left with the key 2t + g % 2.
-  const float2 both = largest_rotated(k, row_fragment(sample.of_keys.mean));
+  const float2 both = largest_rotated(k, row_fragment(frame.of_keys.mean));
   const float other = __shfl_xor_sync(FULL_MASK, lane & 4 ? both.x : both.y, 4);
   const float key = warp_reduce<8, 32>(max_or_nan(lane & 4 ? both.y : both.x, other), Max());
   const int own = lane % 4 * 2 + lane / 4 % 2;
@@ -112,8 +106,8 @@ void attend_exact_rows(const __grid_constant__ SparseParams params) {
   const bool describes = blockIdx.x % row_blocks == 0 && head % (base.heads / base.key_heads) == 0;
   const KeyStream keys = {params,    batch,   base.key_head(head),
                           first_key, end_key, describes && params.sketches ? head : -1};
-  __shared__ SharedSample sample;
-  copy_to_smem<EXACT_THREADS>(sample, (const SharedSample&)params.samples[params.key_head_index(batch, keys.key_head)]);
+  __shared__ HeadFrame frame;
+  copy_to_smem<EXACT_THREADS, HeadFrame>(frame, params.samples[params.key_head_index(batch, keys.key_head)]);
   const auto row_of = [&](int r) {
     return opaque(blockIdx.x) % row_blocks * EXACT_ROWS + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r;
   };
@@ -128,7 +122,7 @@ void attend_exact_rows(const __grid_constant__ SparseParams params) {
   RangeFinder ranges;
   keys.for_each_stage([&](const StreamStage& stage, int first) {
     if (describes) {
-      describe_tokens(keys, sample, stage, first);
+      describe_tokens(keys, frame, stage, first);
       ranges.add(stage);
     }
     attend_stage(rows, q, stage, base.scale, first);
