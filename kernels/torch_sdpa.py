@@ -21,6 +21,9 @@ torch_sdpa = torch._C._nn.scaled_dot_product_attention
 """Not by its name in torch.nn.functional, where users put ours."""
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
+# The compiler shows a mode only these functions. torch lists them once, by name, so that must precede any replacement.
+torch.overrides.get_overridable_functions()
+
 
 class SdpaMode(TorchFunctionMode):
     """Takes the calls of torch's SDPA, with settings of its own. Our function leaves its calls to such a mode."""
@@ -68,7 +71,7 @@ def scaled_dot_product_attention(
         finally:
             _push_mode(mode)
     if modes:
-        # Once torch.nn.functional names another function, the compiler no longer shows the builtin to a mode.
+        # If another library had already replaced the builtin, the compiler does not show it to a mode.
         if is_compiling:
             return modes[-1].__torch_function__(torch_sdpa, (), arguments, keywords)
         return torch_sdpa(*arguments, **keywords)

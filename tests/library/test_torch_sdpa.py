@@ -150,6 +150,11 @@ def test_in_torchs_place(on_kernels, monkeypatch):
         assert_on_kernels(layer(x, x, x, need_weights=False)[0], wanted)
 
 
+def test_in_torchs_place_it_does_not_hide_the_builtin_from_compiled_modes(monkeypatch):
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", scaled_dot_product_attention)
+    assert torch._C._nn.scaled_dot_product_attention in torch.overrides.get_overridable_functions()[functional]
+
+
 def test_a_full_graph_runs_the_kernels_and_keeps_gradients(on_kernels, monkeypatch):
     monkeypatch.setattr(functional, "scaled_dot_product_attention", scaled_dot_product_attention)
 
