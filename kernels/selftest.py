@@ -31,7 +31,7 @@ MAX_TRAINING_ERROR = 0.05
 MAX_ROW_ERROR = 0.25
 """Three times what the least exact kernel gives. The whole would hardly show a lost row."""
 MAX_GAIN_ERROR = 0.025
-"""Twice what the least exact kernel gives. Most rounding averages out of the gain."""
+"""Four times what the least exact kernel gives. Most rounding averages out of the gain."""
 QUERIES, KEYS = 333, 750
 REGROUPED_TOKENS = 18 * TILE
 """Enough for the kernels that split long runs, which every real video uses."""

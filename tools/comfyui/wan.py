@@ -17,7 +17,7 @@ from ..checkout import ROOT
 from .server import ComfyUI
 
 MODEL_FILE = "random_wan.safetensors"
-NO_BOUND = "max_error is off: the weights are random, so with a bound sla would skip nothing."
+NO_BOUND = "max_error is off: the weights are random, so with a bound sla might skip less."
 LOADER, PATCH, SHIFT, POSITIVE, NEGATIVE, LATENT, SAMPLER = "1", "2", "3", "5", "6", "7", "8"
 
 
@@ -103,7 +103,7 @@ def workflow(video: Video, **patch: Any) -> dict[str, Any]:
     """The shipped workflow without CFG, ending at the latent.
 
     Its patch has a new node's defaults for what `patch` leaves out, but no `max_error`, under which random weights
-    would skip nothing. With no `patch` inputs, there is no such node.
+    might skip less. With no `patch` inputs, there is no such node.
     """
     shipped = json.loads((ROOT / "workflows" / "api" / "wan21_text_to_video.json").read_text("utf-8"))
     nodes = {node: shipped[node] for node in (LOADER, PATCH, SHIFT, LATENT, SAMPLER)}
