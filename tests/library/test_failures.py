@@ -113,6 +113,7 @@ WRONG_OUTPUTS = [
     without_its_last_row,
     # The other heads may have loud values, beside which this row is small.
     functools.partial(without_its_last_row, head=0),
+    functools.partial(without_its_last_row, head=1),
 ]
 
 
