@@ -21,7 +21,8 @@ torch_sdpa = torch._C._nn.scaled_dot_product_attention
 """Not by its name in torch.nn.functional, where users put ours."""
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
-# The compiler shows a mode only these functions. torch lists them once, by name, so that must precede any replacement.
+# Under torch.compile, a TorchFunctionMode sees only the functions in this list. torch builds it once, from the names in
+# torch.nn.functional, so build it now, before a user puts our function in the place of torch's.
 torch.overrides.get_overridable_functions()
 
 
